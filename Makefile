@@ -42,8 +42,10 @@ test-slow: $(PEERS)/.installed
 	XLA_FLAGS= $(SLOW) tests/peers
 	$(SLOW) --ignore tests/peers
 
+VERIFY := JAXRL_LM_CLOUD_TOOLS="$(abspath $(CLOUD))" $(PEERS)/bin/pytest --quiet
 verify: $(PEERS)/.installed $(CLOUD)/.ready
-	JAXRL_LM_CLOUD_TOOLS="$(abspath $(CLOUD))" $(PEERS)/bin/pytest --quiet --capture no -m verify
+	$(VERIFY) --numprocesses 2 --dist worksteal -m "verify and not full_size"
+	$(VERIFY) --capture no -m full_size
 
 lint: install $(SHELLCHECK)
 	$(SHELLCHECK) tpu_scripts/*.sh tpu_scripts/*.sbatch

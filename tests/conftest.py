@@ -39,8 +39,8 @@ os.putenv = _putenv_when_idle
 
 
 def pytest_configure(config):
-    """Tiny models spend their time compiling, so CI compiles them hastily. `make verify` runs as users do."""
-    if "not verify" in config.option.markexpr:
+    """Tiny models spend their time compiling, so a selection without full-size tests compiles hastily."""
+    if any(x in config.option.markexpr for x in ("not verify", "not full_size")):
         os.environ.setdefault("XLA_FLAGS", HASTY_XLA_FLAGS)
 
 

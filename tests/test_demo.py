@@ -11,6 +11,7 @@ from tests.helpers import COMMAND, DISTILGPT2, SST2, run, without_compilation_ca
 
 
 @pytest.mark.verify
+@pytest.mark.full_size
 def test_the_demo_makes_reviews_positive_and_keeps_them_english(tmp_path, one_device):
     import transformers
 

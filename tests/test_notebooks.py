@@ -35,7 +35,11 @@ def test_there_are_four_and_they_are_saved_without_outputs():
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda x: x.stem)
 @pytest.mark.parametrize(
-    "size", [pytest.param("short", marks=pytest.mark.slow), pytest.param("full", marks=pytest.mark.verify)]
+    "size",
+    [
+        pytest.param("short", marks=pytest.mark.slow),
+        pytest.param("full", marks=[pytest.mark.verify, pytest.mark.full_size]),
+    ],
 )
 def test_it_runs_and_shows_plots_and_coloured_tokens(path, size, gpt2, tmp_path):
     import nbclient

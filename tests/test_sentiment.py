@@ -8,6 +8,7 @@ from tests.helpers import ROOT
 
 
 @pytest.mark.verify
+@pytest.mark.full_size
 @pytest.mark.parametrize("method", ["tbrm", "oreo", "vas"])
 def test_held_out_reward_rises(method, tmp_path, one_device):
     spec = importlib.util.spec_from_file_location("study", ROOT / "experiments/bellman_sentiment/run.py")

@@ -182,6 +182,7 @@ def cost(command):
 
 
 @pytest.mark.verify
+@pytest.mark.full_size
 def test_two_gigabytes_cost_linear_time_and_little_memory(settings_for, tmp_path):
     path, costs = tmp_path / "pairs.jsonl", {}
     try:

@@ -84,6 +84,7 @@ def test_an_adapter_goes_from_peft_through_a_gradient_step_and_back(request, set
 
 
 @pytest.mark.verify
+@pytest.mark.full_size
 @pytest.mark.parametrize("name", [DISTILGPT2, SMOLLM2])
 def test_peft_loads_the_adapter_of_a_real_model(settings_for, tmp_path, name):
     changes = {"model__path": name, "lora__rank": 8, "lora__alpha": 16, "batch_size": 2}

@@ -40,7 +40,8 @@ def largest_gap(scores, folder):
 
 
 @pytest.mark.parametrize(
-    ("name", "rows"), [(DISTILGPT2, TEXT), pytest.param(SMOLLM2, MESSAGES, marks=pytest.mark.verify)]
+    ("name", "rows"),
+    [(DISTILGPT2, TEXT), pytest.param(SMOLLM2, MESSAGES, marks=[pytest.mark.verify, pytest.mark.full_size])],
 )
 def test_real_models_before_and_after_training(name, rows, tmp_path):
     long = [{"prompt": "Counting:", "responses": ["".join(f" {i}," for i in range(100))]}]

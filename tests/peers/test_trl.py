@@ -126,6 +126,7 @@ def test_the_kto_trainer(pair, settings_for, one_device, name):
 
 
 @pytest.mark.verify
+@pytest.mark.full_size
 def test_ten_dpo_steps_on_a_real_model_track_trl(tmp_path, one_device):
     settings = {"model.path": SMOLLM2, "data.path": PAIRS, "data.shuffle": False, "steps": 10, "batch_size": 2}
     settings |= {"compute_dtype": "float32", "optimizer.learning_rate": 5e-6, "eval.samples": 0}

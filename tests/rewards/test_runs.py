@@ -60,6 +60,7 @@ def test_hapo_remembers_each_row(settings_for):
 
 
 @pytest.mark.verify
+@pytest.mark.full_size
 def test_grpo_runs_smollm2_on_gsm8k_as_it_is(tmp_path):
     if not (folder := os.environ.get("JAXRL_LM_TEST_DATA")):
         pytest.skip("JAXRL_LM_TEST_DATA is not set")
