@@ -29,6 +29,11 @@ def test_a_workload_gets_its_token_from_a_secret_that_goes_with_it(quick, capfd)
     assert not (quick.root / "secret").exists()
 
 
+def test_a_workload_without_the_token_needs_no_secret(quick):
+    assert main([*GKE, "--yes", "--no-token"]) == 0 and not (quick.root / "secret").exists()
+    assert "secrets" not in {x[1] for x in quick.calls} and any(x[0] == "xpk" and "create" in x for x in quick.calls)
+
+
 @pytest.mark.parametrize("option", ["--cluster=c 1", "--image=job", "--image=registry.test/job:1"])
 def test_xpk_gets_only_plain_names(quick, option):
     assert main([*GKE, "--yes", option]) == 1 and not quick.calls

@@ -46,6 +46,12 @@ def test_a_dry_run_calls_nothing_and_prints_the_commands_of_a_real_one(quick, ca
     assert "--description=it's mine" in next(x for x in called if "create" in x)
 
 
+def test_the_token_can_stay_here_and_the_runtime_be_chosen(quick):
+    quick.trains('echo "${HF_TOKEN-none}" >"$CLOUD/got"')
+    assert main([*ONE, "--no-token", "--runtime=other"]) == 0 and (quick.root / "got").read_text() == "none\n"
+    assert "--version=other" in next(x for x in quick.calls if "create" in x)
+
+
 def test_text_arrives_as_text_and_secrets_arrive_unseen(quick, capfd, monkeypatch, tmp_path):
     odd = "a b'\"$(touch hit)`touch hit`;\n*é"
     monkeypatch.setenv("JUDGE_KEY", f"key-{odd}")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import jaxrl_lm
 from jaxrl_lm import exact
 from jaxrl_lm.search import ILQL, RMOD, VAS, DeAL, Grounded
 from jaxrl_lm.search._guides import worst_case_weights
@@ -32,6 +33,15 @@ def test_vas_over_all_tokens_is_one_step_of_policy_improvement(task):
         assert_allclose(logp, mdp.along(improved)[task.index(tokens), : len(tokens)], atol=1e-5)
     is_optimal = np.isclose(improved, exact.solve(mdp, beta=0.5).logits).all(-1)
     assert is_optimal.tolist() == [len(x) == 2 for x in mdp.prefixes]
+
+
+def test_a_guide_sees_each_prefixs_own_prompt(task):
+    def repeat_the_last(logp, prefixes):
+        last = jnp.take_along_axis(prefixes.prompt_tokens, prefixes.prompt_lengths[:, None] - 1, 1)
+        return jnp.where(jnp.arange(tiny.VOCAB) == last[..., None], logp, -jnp.inf)
+
+    results = jaxrl_lm.generate(["a", "Hello", "Hi"], task.model, samples=2, max_new_tokens=2, guide=repeat_the_last)
+    assert [x["responses"] for x in results] == [["aa"] * 2, ["oo"] * 2, ["ii"] * 2]
 
 
 def vas_by_hand(logits, weights, context):
