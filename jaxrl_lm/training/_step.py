@@ -69,9 +69,8 @@ class Trainer:
             return method.loss_terms(arrays)["loss"]
 
         def update(params: Any, state: Any, grads: Any, arrays: Arrays, number: jax.Array) -> Any:
-            value = loss(arrays) + 0 * optax.tree.norm(
-                grads
-            )  # NaN if any role's gradient is, so that all skip or none.
+            # NaN if any role's gradient is, so that all skip or none.
+            value = loss(arrays) + 0 * optax.tree.norm(grads)
             results = {x: plan.optimizers[x].apply(params[x], state[x], grads[x], value, number) for x in params}
             return tuple({role: result[i] for role, result in results.items()} for i in range(3))
 

@@ -155,6 +155,19 @@ def test_held_out_problems_are_never_trained_on(operators):
     assert 0 < len(held_out) < len(train)
 
 
+def test_the_limits_on_calls_and_results_can_be_set():
+    env, _ = started(max_calls=1, max_characters=3)
+    results = [x["content"] for x in env.step(call("repeat", text="ab") * 2)[0]]
+    assert results == ["aba...", "Error: only the first 1 calls of a message are run."]
+
+
+def test_several_operands_follow_the_usual_precedence():
+    env = Arithmetic(digits=1, operands=4)
+    for seed in range(50):
+        expression = env.question(seed, {}).removeprefix("What is ").removesuffix("?")
+        assert len(expression) == 7 and env.grade(str(eval(expression))) == 1
+
+
 def test_only_the_final_answer_is_graded():
     env = Arithmetic(operators="*")
     question, _ = env.reset(seed=3, options={})

@@ -48,6 +48,14 @@ def test_a_classifier_is_a_term_and_a_completion_stays_text(tmp_path, bench, out
     assert reward.sum() == pytest.approx(3 * np.exp(tiny.log_softmax(outputs("Hi" + spelled)[-1]))[1], abs=1e-5)
 
 
+def test_a_classifier_can_read_the_completion_alone(tmp_path, bench, outputs):
+    folder = str(write_classifier(tmp_path, "Sequence", 1, pad_token_id=tiny.EOS))
+    reward = bench.rollout({"model": folder, "include_prompt": False}, [["red"]]).arrays["reward"]
+    assert reward.sum() == pytest.approx(outputs("red")[-1, 0], abs=1e-5)
+    [score] = jaxrl_lm.Classifier(folder, include_prompt=False)([CHAT], ["Yo"])
+    assert score == pytest.approx(outputs("<|start|>assistant\nYo<|end|>\n")[-1, 0], abs=1e-5)
+
+
 def test_a_process_model_rewards_the_end_of_each_step(tmp_path, bench, outputs):
     folder = str(write_classifier(tmp_path, "Token", 2))
     rollout = bench.rollout({"model": folder}, [["ab\n\nc"], [""]], length=6)
