@@ -67,8 +67,12 @@ def settings_of(row, folder):
     return model_in(folder, {"8B": LLAMA_8B, "70B": LLAMA_70B}[row[0]]) | {"max_length": 4096} | given
 
 
+def is_too_large(row):
+    return row[7].startswith("no:")
+
+
 def test_the_manual_has_the_table():
-    assert len(TABLE) == 7
+    assert len(TABLE) == 7 and sum(map(is_too_large, TABLE)) == 1
 
 
 @pytest.mark.verify
@@ -78,9 +82,7 @@ def test_the_table_has_the_proposed_mesh_and_the_state_and_each_program_lowers_f
     found = json.loads(run(command, cwd=ROOT).stdout)
     print(row[:4], found)
     assert found["mesh"] == {"data": 1, "fsdp": int(row[4]), "tensor": int(row[5])}
-    assert f"{found['state_gib']:.2f}" == row[6] and (found["state_gib"] > found["limit_gib"]) == row[7].startswith(
-        "no"
-    )
+    assert f"{found['state_gib']:.2f}" == row[6] and (found["state_gib"] > found["limit_gib"]) == is_too_large(row)
     assert all(has_splash == (name != "update") for name, has_splash in found["splash"].items())
 
 
@@ -91,4 +93,4 @@ def test_libtpu_finds_that_all_in_the_table_fits_but_what_cannot(row, tmp_path):
     result, _ = plan(tmp_path, *row[1:3], settings_of(row, tmp_path))
     print(row[:4], result["mesh"], result["hbm_gib"], result["estimate"])
     assert result["attention"] == "splash" and result["hbm_gib"] >= float(row[6])
-    assert result["fits"] != row[7].startswith("no") and result["fits"] != bool(result["advice"])
+    assert result["fits"] != is_too_large(row) and result["fits"] != bool(result["advice"])
