@@ -39,7 +39,10 @@ os.putenv = _putenv_when_idle
 
 
 def pytest_configure(config):
-    """Tiny models spend their time compiling, so a selection without full-size tests compiles hastily."""
+    """Tiny models spend their time compiling, so a selection without full-size tests compiles hastily.
+
+    That holds for the workers and the processes that tests start. This one has read its flags already.
+    """
     if any(x in config.option.markexpr for x in ("not verify", "not full_size")):
         os.environ.setdefault("XLA_FLAGS", HASTY_XLA_FLAGS)
 

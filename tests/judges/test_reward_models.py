@@ -125,9 +125,10 @@ def test_self_play_against_a_cyclic_judge_reaches_the_nash_policy(tmp_path, sett
         nash = nash**0.95 * (start * np.exp(chances @ nash / beta)) ** 0.05
         nash /= nash.sum()
     settings = settings_for(
-        data__path=[{"prompt": "?"}] * 16, batch_size=16, group_size=16, max_new_tokens=1, steps=200
+        data__path=[{"prompt": "?"}] * 16, batch_size=16, group_size=16, max_new_tokens=1, steps=150
     )
     settings |= {"reward.pairwise": judge, "loss.beta": beta, "optimizer.schedule": "linear", "checkpoint_every": 1000}
-    jaxrl_lm.train("win_rate_self_play", tmp_path, settings | {"optimizer.learning_rate": 5e-3})
+    # With momentum the policy circles the equilibrium, and rounding decides where it ends.
+    jaxrl_lm.train("win_rate_self_play", tmp_path, settings | {"optimizer.learning_rate": 3e-3, "optimizer.b1": 0.0})
     assert np.abs(start - nash).max() > 0.25
     np.testing.assert_allclose(mix(tmp_path / "model"), nash, atol=0.06)

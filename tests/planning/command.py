@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import HASTY_XLA_FLAGS, ROOT, flags, run
+from tests.helpers import ROOT, flags, run
 
 needs_libtpu = pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs the extra tpu")
 
@@ -32,7 +31,6 @@ def _main(folder, simulated, *arguments):
     from tests.planning.simulation import simulate
 
     if int(simulated):
-        os.environ["XLA_FLAGS"] = HASTY_XLA_FLAGS
         jax.config.update("jax_num_cpu_devices", int(simulated))
         simulate(pytest.MonkeyPatch())
     find = _compiling.collectives

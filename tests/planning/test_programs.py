@@ -14,7 +14,7 @@ from jaxrl_lm.training.config._resolve import REQUIRED, flatten
 from tests import tiny
 from tests.envs.games import Echo, scripted
 from tests.helpers import tiered, trainer_for, vowels
-from tests.training.test_recipes import TEACHERS
+from tests.training.test_recipes import needs
 
 PAIRS = [{"prompt": x, "chosen": "a" * 40, "rejected": "b" * 40} for x in "wxyz"]
 PROMPTS = [{"prompt": x * 40} for x in "wxyz"]
@@ -80,8 +80,7 @@ def test_every_recipe_is_planned_from_a_config_file_alone(recipe, llama, tmp_pat
     (tmp_path / "config.json").write_text((llama / "config.json").read_text())
     required = [key for key, x in flatten(jaxrl_lm.get_config(recipe)).items() if x is REQUIRED]
     values = {key: str(tmp_path) if key.endswith(".path") else Echo if key == "env.fn" else 0.5 for key in required}
-    values |= {"roles.teacher.path": str(tmp_path)} if recipe in TEACHERS else {}
-    values |= {"roles.swapped.path": str(tmp_path)} if recipe == "aligndistil" else {}
+    values |= {key: x for key, x in needs(recipe, *[str(tmp_path)] * 3).items() if key != "reward.fn"}
     if recipe in ("constrained_rlhf", "gdpo", "maxmin"):
         values |= {"reward.terms.a.fn": vowels, "reward.terms.b.fn": vowels}
     values |= {"stages.reward_4.thresholds": [0.5, None]} if recipe == "constrained_rlhf" else {}
