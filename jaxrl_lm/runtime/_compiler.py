@@ -7,16 +7,15 @@ from jax.sharding import Mesh
 
 from jaxrl_lm.runtime._mesh import on_cpu
 
-_CPU_OPTIONS: dict[str, str | int] = {
-    # XLA's kernel library is fast at matrix products, and slower than XLA's own code at a model's norms and softmaxes.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    "xla_cpu_prefer_vector_width": 512,  # Where the processor has such vectors.
-}
+# XLA's kernel library is fast at matrix products, and slower than XLA's own code at a model's norms and softmaxes.
+# Do not add xla_cpu_prefer_vector_width=512: the passes with and without a gradient then round differently, and in
+# bfloat16 the policy starts 0.01 nats a token away from its own reference.
+_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
 
 @functools.cache
-def compiler_options(mesh: Mesh) -> dict[str, str | int] | None:
-    """For an outermost `jit`. One is experimental, so a version of XLA that lacks it gets none."""
+def compiler_options(mesh: Mesh) -> dict[str, str] | None:
+    """For an outermost `jit`. The option is experimental, so a version of XLA that lacks it gets none."""
     if not on_cpu(mesh):
         return None
     try:
