@@ -14,10 +14,9 @@ from tests.judges.bench import write_classifier
 
 pytestmark = pytest.mark.usefixtures("one_device")
 ROWS = tiny.PAIRS[:2]
-VOWELS = "tests.helpers:vowels"
 
 
-def consonants(completions):
+def few_vowels(completions):
     return [-x for x in vowels(completions)]
 
 
@@ -35,7 +34,7 @@ def printed(capsys, tmp_path, monkeypatch, llama):
 
 @pytest.fixture(params=["generate", "eval"])
 def decoded(request, printed, llama, tmp_path):
-    """The tokens that the command draws for some flags, and those that its function draws for some arguments."""
+    """The tokens that the command draws for some flags, and those that `generate` draws for some arguments."""
 
     def by_flags(*words):
         results = printed(request.param, "pairs.jsonl", "--max-new-tokens=5", *words)
@@ -83,9 +82,9 @@ def test_a_reward_model_ranks_by_its_label(printed, tmp_path):
 
 def test_an_evaluation_of_the_first_rows_ranks_by_one_reward_and_measures_another(printed, llama):
     words = ["eval", "pairs.jsonl", "--limit=1", "--max-new-tokens=5", "--search=best_of_n", "--search.n=8"]
-    metrics = printed(*words, f"--reward={VOWELS}", f"--search-reward={__file__}:consonants")
+    metrics = printed(*words, "--reward=tests.helpers:vowels", f"--search-reward={__file__}:few_vowels")
     options = {"max_new_tokens": 5, "search": BestOfN(n=8)}
-    [worst], [best] = (jaxrl_lm.generate(ROWS[:1], llama, reward=x, **options) for x in (consonants, vowels))
+    [worst], [best] = (jaxrl_lm.generate(ROWS[:1], llama, reward=x, **options) for x in (few_vowels, vowels))
     [reward] = (x for x in metrics if x["metric"] == "reward")
     assert reward["prompts"] == 1 and reward["mean"] == pytest.approx(-worst["scores"][0])
     assert reward["mean"] < best["scores"][0]
