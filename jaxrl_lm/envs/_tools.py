@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,6 +32,9 @@ class Tools:
     def __init__(self, tools: Sequence[Callable[..., Any]], *, max_calls: int = 8, max_characters: int = 2000) -> None:
         if not isinstance(tools, list | tuple):
             raise UserError(f"tools must be a list of functions, not {show(tools)}.")
+        for name, limit in {"max_calls": max_calls, "max_characters": max_characters}.items():
+            if not isinstance(limit, numbers.Real) or limit < 0:
+                raise UserError(f"{name} must be a number that is not negative, not {show(limit)}.")
         self._schemas = [_schema(tool) for tool in tools]
         self._tools = {x["function"]["name"]: (tool, x) for tool, x in zip(tools, self._schemas, strict=True)}
         if len(self._tools) < len(tools):

@@ -85,6 +85,10 @@ def test_bad_tools_are_refused():
         Tools([lambda x: x])
     with pytest.raises(UserError, match="same name"):
         Tools([repeat, repeat])
+    with pytest.raises(UserError, match=r"max_calls must be .* not -1"):
+        Tools([repeat], max_calls=-1)
+    with pytest.raises(UserError, match="max_characters must be"):
+        Tools([repeat], max_characters=None)
     with pytest.raises(UserError, match="no prompt"):
         Tools([repeat]).reset(seed=0, options={})
 
