@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import random
+import resource
 import shutil
 import signal
 import subprocess
@@ -85,6 +86,22 @@ def test_a_log_that_the_first_host_cannot_write_ends_all_with_its_message(root, 
     cluster = Cluster(arguments, each=lambda _: {"LOG": tmp_path / "metrics.jsonl"})
     assert cluster.wait() == [1, 1], cluster.outputs
     assert all("error: On host 0:" in x and "metrics.jsonl" in x for x in cluster.outputs), cluster.outputs
+
+
+def limits_the_size_of_files(completions, trainer_state):
+    if trainer_state.global_step == 2 and jax.process_index() == 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))  # Room for a message, and not for the weights.
+    return vowels(completions)
+
+
+@pytest.mark.verify
+def test_a_save_that_fails_on_one_host_ends_all_with_its_message(root, tmp_path):
+    reward = "tests.hosts.test_failures:limits_the_size_of_files"
+    cluster = Cluster(command(root, tmp_path, reward__fn=reward, steps=4, checkpoint_every=1))
+    assert cluster.wait() == [1, 1], cluster.outputs
+    for output in cluster.outputs:
+        assert "error: On host 1: The checkpoint" in output and "Traceback" not in output, output
+    assert complete_steps(tmp_path / "checkpoints")[0] == 1
 
 
 @pytest.mark.verify
