@@ -1,4 +1,5 @@
 import datetime
+import json
 import os
 import subprocess
 import sys
@@ -51,6 +52,11 @@ def without_timing(metrics):
 
 def flags(settings):
     return [f"--config.{key}={value}" for key, value in settings.items()]
+
+
+def records(output):
+    """The JSON objects that a command printed."""
+    return [json.loads(line) for line in output.out.splitlines()]
 
 
 def tiered(values, *, quick=(), slow=()):

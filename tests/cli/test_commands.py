@@ -3,27 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from jaxrl_lm.cli import main
 from tests import tiny
-from tests.helpers import flags
-
-pytestmark = pytest.mark.usefixtures("one_device")
-
-
-@pytest.fixture
-def command(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    tiny.write_jsonl("pairs.jsonl", tiny.PAIRS)
-
-    def call(*words, status=0):
-        assert main([*map(str, words)]) == status
-        return capsys.readouterr()
-
-    return call
-
-
-def records(output):
-    return [json.loads(line) for line in output.out.splitlines()]
+from tests.helpers import flags, records
 
 
 def test_train_with_own_recipe_and_loss_then_export_and_report(command, settings_for, tmp_path):

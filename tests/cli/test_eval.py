@@ -8,12 +8,11 @@ import scipy.stats
 import jaxrl_lm
 from jaxrl_lm import UserError, search
 from jaxrl_lm._api._summary import mark_correct, summarize
-from jaxrl_lm.cli import main
 from jaxrl_lm.training._folder import RunFolder
 from jaxrl_lm.training._identity import describe_run
 from tests import tiny
 from tests.envs.games import Echo
-from tests.helpers import flags, trainer_for, vowels
+from tests.helpers import flags, records, trainer_for, vowels
 
 pytestmark = pytest.mark.usefixtures("one_device")
 SUMS = [{"question": f"{a} + {b}?", "answer": f"It is {a + b}.\n#### {a + b}"} for a in range(3) for b in range(3)]
@@ -22,15 +21,13 @@ SHORT_FLAGS = ["--samples=2", "--max-new-tokens=5"]
 
 
 @pytest.fixture
-def command(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    tiny.write_jsonl("pairs.jsonl", tiny.PAIRS)
+def command(command):
+    """Gives the printed figures by name, and the messages."""
     tiny.write_jsonl("sums.jsonl", SUMS)
 
-    def call(*words, status=0):
-        assert main([*map(str, words)]) == status
-        out, err = capsys.readouterr()
-        return {x.pop("metric"): x for x in map(json.loads, out.splitlines())}, err
+    def call(*words, **expected):
+        output = command(*words, **expected)
+        return {x.pop("metric"): x for x in records(output)}, output.err
 
     return call
 
@@ -130,6 +127,14 @@ def test_in_an_environment(llama, gpt2, history):
         size = model.decoder.config.vocab_size
         expected = [sum(logp) + len(logp) * np.log(size) for x in played for logp in x["logp"]]
         np.testing.assert_allclose([x["kl"] for x in samples], expected, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_history_flag(command, llama, gpt2):
+    env = "tests.envs.games:Echo"
+    short, whole = (jaxrl_lm.evaluate(None, llama, gpt2, env=env, limit=3, history=x, **SHORT) for x in (1, None))
+    words = "eval", "--env", env, "--model", llama, "--reference", gpt2, "--limit=3", *SHORT_FLAGS
+    assert command(*words, "--history=1")[0] == short.metrics != whole.metrics
 
 
 @pytest.mark.verify

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+from pathlib import Path
 
 import pytest
 
@@ -9,10 +10,9 @@ import jaxrl_lm
 from jaxrl_lm.cli import main
 from jaxrl_lm.search import VAS, BestOfN
 from tests import tiny
-from tests.helpers import vowels
+from tests.helpers import flags, records, vowels
 from tests.judges.bench import write_classifier
 
-pytestmark = pytest.mark.usefixtures("one_device")
 ROWS = tiny.PAIRS[:2]
 
 
@@ -21,15 +21,9 @@ def few_vowels(completions):
 
 
 @pytest.fixture
-def printed(capsys, tmp_path, monkeypatch, llama):
-    monkeypatch.chdir(tmp_path)
+def printed(command, llama):
     tiny.write_jsonl("pairs.jsonl", ROWS)
-
-    def call(*words):
-        assert main([*map(str, words), f"--model={llama}"]) == 0
-        return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
-
-    return call
+    return lambda *words: records(command(*words, f"--model={llama}"))
 
 
 @pytest.fixture(params=["generate", "eval"])
@@ -88,6 +82,16 @@ def test_an_evaluation_of_the_first_rows_ranks_by_one_reward_and_measures_anothe
     [reward] = (x for x in metrics if x["metric"] == "reward")
     assert reward["prompts"] == 1 and reward["mean"] == pytest.approx(-worst["scores"][0])
     assert reward["mean"] < best["scores"][0]
+
+
+@pytest.mark.slow
+def test_the_role_to_export(command, settings_for):
+    tiny.write_jsonl("scored.jsonl", [{"prompt": "x", "responses": ["a", "b"], "scores": [1, 0]}] * 4)
+    command("train", "oreo_step", "--workdir=run", *flags(settings_for(data__path="scored.jsonl")))
+    command("export", "run", "--out=critic", "--role=critic")
+    folders = "critic", "run/roles/critic", "run/model"
+    exported, saved, policy = (Path(x, "model.safetensors").read_bytes() for x in folders)
+    assert exported == saved != policy
 
 
 def test_the_version(capsys):
