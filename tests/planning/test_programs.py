@@ -81,8 +81,5 @@ def test_every_recipe_is_planned_from_a_config_file_alone(recipe, llama, tmp_pat
     required = [key for key, x in flatten(jaxrl_lm.get_config(recipe)).items() if x is REQUIRED]
     values = {key: str(tmp_path) if key.endswith(".path") else Echo if key == "env.fn" else 0.5 for key in required}
     values |= {key: x for key, x in needs(recipe, *[str(tmp_path)] * 3).items() if key != "reward.fn"}
-    if recipe in ("constrained_rlhf", "gdpo", "maxmin"):
-        values |= {"reward.terms.a.fn": vowels, "reward.terms.b.fn": vowels}
-    values |= {"stages.reward_4.thresholds": [0.5, None]} if recipe == "constrained_rlhf" else {}
     names = [x.name for x in layout_of(recipe, values | {"model.path": str(tmp_path)}).programs()]
     assert "gradient" in names and "update" in names

@@ -11,7 +11,7 @@ from jaxrl_lm import answers, search
 from jaxrl_lm.recipes import _bellman, _names
 from jaxrl_lm.recipes._preferences import OFFLINE
 from tests.helpers import flat, without_timing
-from tests.training.test_recipes import PROMPTS, TEACHERS, needs, pairs, rows, share, without_reports  # noqa: F401
+from tests.training.test_recipes import PROMPTS, TEACHERS, needs, pairs, rows, share, share_of_b, without_reports  # noqa: F401
 
 BETA = 0.1
 GUIDES = {
@@ -41,10 +41,6 @@ class Letters:
         if self.may_end:
             return "y", float(action[:1] != "d"), action[:1] != "d", False, {}
         return "y", share([action])[0], self.turns == 2, False, {}
-
-
-def share_of_b(completions):
-    return [text[:3].count("b") / 3 for text in completions]
 
 
 def tool_reward(completions):
@@ -94,7 +90,6 @@ def settings_of(recipe, models):
     if recipe in RANKERS:
         settings |= {"eval.path": pairs(800)[512:], "steps": 60}
 
-    terms = {"reward.fn": None, "reward.terms.a.fn": share, "reward.terms.b.fn": share_of_b}
     ranked = [x for x in pairs(400) if share([x["chosen"]]) != share([x["rejected"]])]
     letters = [[*x["responses"][0]] for x in rows(600)]
     steps = [{"prompt": "x", "completions": x, "labels": [c in "ab" for c in x]} for x in letters]
@@ -112,9 +107,7 @@ def settings_of(recipe, models):
             "toolrl": {"reward.fn": tool_reward},
             "tool_use": {"eval.holdout": None},
             "otc": {"env.may_end": True, "env.max_turns": 3},
-            "gdpo": terms,
-            "maxmin": terms,
-            "constrained_rlhf": terms | {"stages.reward_4.thresholds": [0.5, None], "stages.reward_3.beta": 0.1},
+            "constrained_rlhf": {"stages.reward_3.beta": 0.1},
             "bc": {"data.path": rows(512, (3, 1, 1, 1))},
             "filtered_bc": {"loss.threshold": 0.5},
             "preference_model": {"data.path": ranked, "model.rubric": "More a.", "steps": 150},

@@ -31,6 +31,10 @@ def share(completions, **_):
     return [text[:3].count("a") / 3 for text in completions]
 
 
+def share_of_b(completions):
+    return [text[:3].count("b") / 3 for text in completions]
+
+
 def rows(count, weights=(1, 1, 1, 1), size=4):
     rng = np.random.default_rng(0)
     groups = [
@@ -49,6 +53,9 @@ def needs(recipe, teacher, swapped, critic):
     """What a user has to give this recipe."""
     online = jaxrl_lm.get_config(recipe).source != "data"
     settings = {"reward.fn": share} if online and recipe not in (*TEACHERS, "direct_advantage") else {}
+    if recipe in ("constrained_rlhf", "gdpo", "maxmin"):
+        settings = {"reward.terms.a.fn": share, "reward.terms.b.fn": share_of_b}
+    settings |= {"stages.reward_4.thresholds": [0.5, None]} if recipe == "constrained_rlhf" else {}
     settings |= {"roles.teacher.path": teacher} if recipe in TEACHERS else {}
     settings |= {"roles.swapped.path": swapped} if recipe == "aligndistil" else {}
     return settings | ({"roles.critic.path": critic} if recipe == "direct_advantage" else {})
