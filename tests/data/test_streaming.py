@@ -2,9 +2,8 @@
 
 import datetime
 import json
-import os
 import shutil
-import subprocess
+import sys
 import tempfile
 import tracemalloc
 
@@ -20,7 +19,7 @@ from jaxrl_lm.training.config._resolve import resolve
 from tests import tiny
 from tests.data.test_dialects import CASES
 from tests.data.test_formats import PAIRS, WRITERS, save
-from tests.helpers import COMMAND, flags, without_timing
+from tests.helpers import COMMAND, flags, run, without_timing
 
 LONG = {"prompt": "p" * 40, "chosen": "a", "rejected": "b" * 40}
 SAME_WHEN_CUT = {"prompt": "q", "chosen": "x" * 50, "rejected": "x" * 49 + "y"}
@@ -172,13 +171,24 @@ def test_a_run_from_before_streaming_resumes_on_a_large_file(settings_for, tmp_p
         assert len(jaxrl_lm.train("dpo", tmp_path / "run", settings).metrics) == 1
 
 
+# A process inherits its parent's peak memory, so a small one stands between pytest and the command.
+METER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print([round(usage.ru_utime + usage.ru_stime, 1), usage.ru_maxrss * 1024])
+"""
+
+
 def cost(command):
     """CPU seconds and peak bytes of a command."""
-    process = subprocess.Popen([*COMMAND, *map(str, command)], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    assert process.returncode == 0
-    return round(usage.ru_utime + usage.ru_stime, 1), usage.ru_maxrss * 1024
+    return json.loads(run([sys.executable, "-c", METER, *map(str, command)]).stdout)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Other systems count memory in other units.")
+def test_the_meter_sees_the_command_alone():
+    small, large = (cost([sys.executable, "-c", f"b'x' * {size}"])[1] for size in (1, 10**8))
+    assert small < 5e7 and 1e8 < large < 1.5e8
 
 
 @pytest.mark.verify
@@ -186,13 +196,13 @@ def cost(command):
 def test_two_gigabytes_cost_linear_time_and_little_memory(settings_for, tmp_path):
     path, costs = tmp_path / "pairs.jsonl", {}
     try:
-        for rows in (70_000, 700_000):
+        for number, rows in enumerate((70_000, 70_000, 700_000)):  # The first compiles, which would hide the rest.
             with path.open("w") as file:
-                for i in range(rows):
+                for i in map("{:06}".format, range(rows)):  # Ten times the rows are ten times the bytes.
                     row = {"prompt": f"Q{i}: why? " * 50, "chosen": f" Yes, {i}." * 100, "rejected": f" No, {i}!" * 100}
                     file.write(json.dumps(row) + "\n")
-            train = ["train", "dpo", "--workdir", tmp_path / str(rows), *flags(settings_for(data__path=path))]
-            costs[rows] = cost(train), cost(["inspect", path])
+            train = ["train", "dpo", "--workdir", tmp_path / str(number), *flags(settings_for(data__path=path))]
+            costs[rows] = cost([*COMMAND, *train]), cost([*COMMAND, "inspect", path])
             print(f"{rows} rows, {path.stat().st_size} bytes; seconds and bytes of train and inspect: {costs[rows]}")
         assert path.stat().st_size > 2e9
     finally:
