@@ -182,7 +182,7 @@ print([round(usage.ru_utime + usage.ru_stime, 1), usage.ru_maxrss * 1024])
 
 def cost(command):
     """CPU seconds and peak bytes of a command."""
-    return json.loads(run([sys.executable, "-c", METER, *map(str, command)]).stdout)
+    return json.loads(run([sys.executable, "-c", METER, *command]).stdout)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Other systems count memory in other units.")
