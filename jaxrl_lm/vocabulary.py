@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from jaxrl_lm.mdp._settings import check_range, share_of
+from jaxrl_lm.mdp import check_range, share_of
 
 __all__ = [
     "adaptive_kl",

@@ -10,11 +10,10 @@ import numpy as np
 import pytest
 
 import jaxrl_lm
+from jaxrl_lm.config import resolve
 from jaxrl_lm.rollouts import best_first, run_programs
+from jaxrl_lm.training import Trainer, make_plan
 from jaxrl_lm.training._batches import pack_minibatches
-from jaxrl_lm.training._plan import make_plan
-from jaxrl_lm.training._step import Trainer
-from jaxrl_lm.training.config._resolve import resolve
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "jaxrl_lm.cli"]

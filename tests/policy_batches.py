@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 
-from jaxrl_lm._signatures import EMPTY, split_signature
+from jaxrl_lm.signatures import EMPTY, split_signature
 
 B, G, T = 8, 4, 5
 

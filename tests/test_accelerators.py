@@ -3,8 +3,8 @@ import os
 import pytest
 from jaxlib import xla_client
 
-from jaxrl_lm._accelerators import claim_gpu_memory, gpu_share, parse_gpu, parse_tpu, peak_bandwidth, peak_flops
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.accelerators import claim_gpu_memory, gpu_share, parse_gpu, parse_tpu, peak_bandwidth, peak_flops
+from jaxrl_lm.errors import UserError
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm.cli import main
+from jaxrl_lm.config._keys import KEYS
 from jaxrl_lm.recipes import _names
-from jaxrl_lm.training.config._keys import KEYS
 from tests.helpers import DISTILGPT2, ROOT, run
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -13,9 +13,8 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm.models._precision import einsum
-from jaxrl_lm.runtime._compiler import compiler_options
-from jaxrl_lm.runtime._mesh import make_mesh
+from jaxrl_lm.models import einsum
+from jaxrl_lm.runtime import compiler_options, make_mesh
 
 
 def peak_flops(dtype: str, size: int) -> float:

@@ -28,12 +28,12 @@ import packing
 import workload
 
 import jaxrl_lm
-from jaxrl_lm._hosts import _sharing, _wire, decode, encode
+from jaxrl_lm import hosts
+from jaxrl_lm.config import flatten, resolve
+from jaxrl_lm.hosts import decode, encode
 from jaxrl_lm.rollouts import LM, Row, _models, _scoring, _session
 from jaxrl_lm.sampling import _engine
-from jaxrl_lm.training import _batches, _huge_rewards, _loop, _rollouts, _stalls
-from jaxrl_lm.training._plan import Plan, make_plan
-from jaxrl_lm.training.config._resolve import flatten, resolve
+from jaxrl_lm.training import Plan, _batches, _huge_rewards, _loop, _rollouts, _stalls, make_plan
 
 STAND_INS, REST = "stand-ins", "programs and the rest"
 DEVICE_BYTES = 80 * 2**30
@@ -101,10 +101,10 @@ class OtherHosts:
     def exchange(self, message: bytes) -> list[bytes]:
         with METER.part(STAND_INS):
             messages = [*(self._as_sent_by(host, message) for host in range(self._count - 1)), message]
-            self._streams = [(_wire._HEADER.pack(host, len(x)), memoryview(x)) for host, x in enumerate(messages)]
+            self._streams = [(hosts._HEADER.pack(host, len(x)), memoryview(x)) for host, x in enumerate(messages)]
             self._sent, self.exchanges = 0, self.exchanges + 1
             self.received += sum(map(len, messages))
-        return _wire.exchange(message)
+        return hosts.exchange(message)
 
     @METER.part(STAND_INS)
     def process_allgather(self, words: np.ndarray) -> np.ndarray:
@@ -162,7 +162,7 @@ def make(args: argparse.Namespace) -> tuple[Plan, OtherHosts]:
     steps = _engine.sizes_for(plan.policy.mesh).page
     _engine.Executor = lambda *_, **__: Devices(text, tokenizer.stop_ids[0], args.mean_length, steps)
     jax.process_count, jax.process_index = lambda: args.hosts, lambda: args.hosts - 1
-    _sharing.exchange, _wire.multihost_utils = others.exchange, others
+    hosts.exchange, hosts.multihost_utils = others.exchange, others
     replace_everywhere("place", lambda tree, _: tree)
 
     METER.watch("engine's scheduler", _models.Models, "submit", "tick")
@@ -176,7 +176,7 @@ def make(args: argparse.Namespace) -> tuple[Plan, OtherHosts]:
 def step(plan: Plan, number: int, packs: bool) -> None:
     """What `Trainer.draw`, `Trainer.learn` and the loop do to episodes and tokens on the host."""
     params = {name: role.model.params for name, role in plan.roles.items()}
-    with _sharing.sharing():
+    with hosts.sharing():
         batch = plan.rollouts.draw(params, jax.random.key(number), number, 0, {}, {}).batches[""]
         with METER.part("checks of the batch"):
             _huge_rewards.describe_huge_reward(plan.config, batch.rows, batch.arrays)

@@ -17,10 +17,9 @@ from typing import Any
 from unittest import mock
 
 import jaxrl_lm
+from jaxrl_lm.config import resolve
 from jaxrl_lm.sampling import Engine, Request
-from jaxrl_lm.training._plan import make_plan
-from jaxrl_lm.training._step import Trainer
-from jaxrl_lm.training.config._resolve import resolve
+from jaxrl_lm.training import Trainer, make_plan
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from scratch_model import write_model

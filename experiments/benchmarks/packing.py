@@ -24,23 +24,21 @@ from jax.sharding import Mesh
 from workload import DPO, GRPO
 
 import jaxrl_lm
-from jaxrl_lm.runtime import _buckets, _packing
-from jaxrl_lm.runtime._episodes import Group, Trajectory
-from jaxrl_lm.runtime._microbatches import Packed, pack
+from jaxrl_lm.config import resolve
+from jaxrl_lm.runtime import Packed, Trajectory, TrajectoryGroup, _buckets, _packing, pack
+from jaxrl_lm.training import Plan, make_plan
 from jaxrl_lm.training._batches import pack_minibatches
-from jaxrl_lm.training._plan import Plan, make_plan
-from jaxrl_lm.training.config._resolve import resolve
 
 DEVICES = 256
 PASSES = 2  # The reference's and the gradient's. Each builds the microbatches anew.
 
 
-def sampled(rng: np.random.Generator, prompt: Sequence[int], size: int, lengths: tuple[int, int]) -> Group:
+def sampled(rng: np.random.Generator, prompt: Sequence[int], size: int, lengths: tuple[int, int]) -> TrajectoryGroup:
     samples = (rng.integers(0, 49152, n, np.int32) for n in rng.integers(*lengths, size, endpoint=True))
-    return Group(prompt, [Trajectory(x, np.zeros_like(x)) for x in samples])
+    return TrajectoryGroup(prompt, [Trajectory(x, np.zeros_like(x)) for x in samples])
 
 
-def random_groups(count: int, size: int, lengths: tuple[int, int]) -> list[Group]:
+def random_groups(count: int, size: int, lengths: tuple[int, int]) -> list[TrajectoryGroup]:
     rng = np.random.default_rng(0)
     return [sampled(rng, tuple(rng.integers(0, 49152, 100).tolist()), size, lengths) for _ in range(count)]
 
@@ -63,7 +61,7 @@ def as_one_of(hosts: int) -> Iterator[None]:
         yield
 
 
-def pack_for_accelerators(groups: Sequence[Group], length: int, devices: int, tokens: int = 4096) -> Packed:
+def pack_for_accelerators(groups: Sequence[TrajectoryGroup], length: int, devices: int, tokens: int = 4096) -> Packed:
     """Of groups whose samples may have `length` tokens, with up to `tokens` in a microbatch on each device."""
     mesh, shape = jaxrl_lm.make_mesh(devices=jax.devices()[:devices]), (len(groups), len(groups[0].episodes), length)
     sizes = {"longest": 100 + length, "episodes": shape[0] * shape[1], "max_length": 2 * length, "tokens": tokens}

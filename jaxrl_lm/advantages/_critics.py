@@ -4,9 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxrl_lm.mdp import episode_mean, lambda_returns, masked_sum
-from jaxrl_lm.mdp._reductions import spread, unit_of
-from jaxrl_lm.mdp._settings import check_range
+from jaxrl_lm.mdp import check_range, episode_mean, lambda_returns, masked_sum, spread, unit_of
 
 
 def lambda_return(

@@ -6,10 +6,22 @@ Filler takes no part, and a group whose rewards are all equal gets exactly 0. A 
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm.mdp import masked_mean, masked_sum
-from jaxrl_lm.mdp._kinds import REPLAYED, of_kind
-from jaxrl_lm.mdp._reductions import centered, deviations, gaps, mean_where, over_std, spread, standardized, unit_of
-from jaxrl_lm.mdp._settings import check_range, share_of
+from jaxrl_lm.mdp import (
+    REPLAYED,
+    centered,
+    check_range,
+    deviations,
+    gaps,
+    masked_mean,
+    masked_sum,
+    mean_where,
+    of_kind,
+    over_std,
+    share_of,
+    spread,
+    standardized,
+    unit_of,
+)
 
 
 def _totals(reward: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -3,10 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm.mdp import discounted_returns, masked_sum
-from jaxrl_lm.mdp._kinds import GREEDY, of_kind
-from jaxrl_lm.mdp._reductions import mean_where, spread
-from jaxrl_lm.mdp._settings import check_range
+from jaxrl_lm.mdp import GREEDY, check_range, discounted_returns, masked_sum, mean_where, of_kind, spread
 
 
 def reinforce(reward: jax.Array, mask: jax.Array, *, gamma: float = 1.0, baseline: float = 0.0) -> jax.Array:

@@ -4,9 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_lm.advantages._critics import lambda_return
-from jaxrl_lm.mdp import next_value, token_mean
-from jaxrl_lm.mdp._settings import check_range
-from jaxrl_lm.mdp._turns import ends_turn, turn_sum
+from jaxrl_lm.mdp import check_range, ends_turn, next_value, token_mean, turn_sum
 
 
 def turn_lambda_return(

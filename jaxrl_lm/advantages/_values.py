@@ -4,8 +4,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm.mdp import at_last_action
-from jaxrl_lm.mdp._reductions import centered
+from jaxrl_lm.mdp import at_last_action, centered
 
 
 def optimal_value(ref_rewards: jax.Array, *, beta: float = 0.5) -> jax.Array:

@@ -6,10 +6,7 @@ A surrogate scales with its advantage, so a weight on an action's advantage is a
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm.mdp import importance_ratio, token_mean
-from jaxrl_lm.mdp._ratios import Comparison
-from jaxrl_lm.mdp._reductions import deviations, unit_of
-from jaxrl_lm.mdp._settings import check_range, share_of
+from jaxrl_lm.mdp import Comparison, check_range, deviations, importance_ratio, share_of, token_mean, unit_of
 
 
 def whiten(advantage: jax.Array, mask: jax.Array, *, eps: float = 1e-8) -> jax.Array:

@@ -4,10 +4,10 @@ import math
 import numbers
 from typing import Any
 
-from jaxrl_lm._errors import UserError
 from jaxrl_lm.answers._final import MAX_CHARACTERS, marked_answer
 from jaxrl_lm.answers._formulas import without_delimiters
 from jaxrl_lm.answers._text import after_reasoning
+from jaxrl_lm.errors import UserError
 
 
 class LabelError(UserError):

@@ -16,12 +16,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxrl_lm._errors import UserError
 from jaxrl_lm.answers._final import final_answers
 from jaxrl_lm.answers._formulas import TEXT_COMMAND
 from jaxrl_lm.answers._labels import read_label, unreadable
 from jaxrl_lm.answers._numbers import as_number, is_unit
 from jaxrl_lm.answers._text import Completion
+from jaxrl_lm.errors import UserError
 
 _SECONDS = 5  # For each of parsing the label, parsing the completion and comparing them.
 _LOCK = threading.Lock()

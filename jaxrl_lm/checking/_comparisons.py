@@ -11,15 +11,21 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrl_lm import sampling
-from jaxrl_lm._errors import summarize
-from jaxrl_lm._hosts import fetch, gather
 from jaxrl_lm.checking._speed import Samples, gradient_of, objective
-from jaxrl_lm.models._decoder import Params
-from jaxrl_lm.runtime import _attention
-from jaxrl_lm.runtime._attention_trial import TOLERANCE, Layer, forget_passes
-from jaxrl_lm.runtime._compiler import compiler_options
-from jaxrl_lm.runtime._model import Model
-from jaxrl_lm.runtime._packing import Batch
+from jaxrl_lm.errors import summarize
+from jaxrl_lm.hosts import fetch, gather
+from jaxrl_lm.models import Params
+from jaxrl_lm.runtime import (
+    TOLERANCE,
+    Batch,
+    Layer,
+    Model,
+    choose_kernel,
+    compiler_options,
+    forget_passes,
+    kernel_error,
+    name_of,
+)
 
 Comparison = dict[str, Any]
 
@@ -43,10 +49,10 @@ def compare_kernels(mesh: Mesh, length: int) -> Iterator[Comparison]:
     for dtype, layer in [(jnp.float32, _LAYERS[-1]), *((jnp.bfloat16, x) for x in _LAYERS)]:
         about = f"{jnp.dtype(dtype).name}, heads of {layer.head_dim}{', window, soft cap' if layer.has_window else ''}"
         tolerance = _FLOAT32_TOLERANCE if dtype == jnp.float32 else TOLERANCE
-        kernel = _attention.choose_kernel(device.platform, length, dtype, layer.head_dim)
+        kernel = choose_kernel(device.platform, length, dtype, layer.head_dim)
         if kernel or dtype != jnp.float32:  # Dense attention in float32 is the reference itself.
-            error = functools.partial(_attention.kernel_error, kernel, layer, device)
-            yield _on_each_host(f"attention: {_attention.name_of(kernel)}, {about}", error, tolerance)
+            error = functools.partial(kernel_error, kernel, layer, device)
+            yield _on_each_host(f"attention: {name_of(kernel)}, {about}", error, tolerance)
         if paged := sampling.choose_paged_kernel(device.platform, dtype, layer.head_dim):
             error = functools.partial(sampling.paged_kernel_error, paged, layer, device)
             yield _on_each_host(f"attention: paged, {about}", error, tolerance)

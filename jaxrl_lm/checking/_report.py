@@ -5,13 +5,12 @@ from typing import Any
 
 import jax
 
-from jaxrl_lm._errors import say
-from jaxrl_lm._hosts import gather
 from jaxrl_lm.checking import _workload
 from jaxrl_lm.checking._comparisons import compare_gradient, compare_kernels, compare_sampler, reader_of
 from jaxrl_lm.checking._speed import peaks, time_decoding, time_gradient
-from jaxrl_lm.runtime._attention import kernel_for, name_of
-from jaxrl_lm.runtime._mesh import on_cpu, row_shards
+from jaxrl_lm.errors import say
+from jaxrl_lm.hosts import gather
+from jaxrl_lm.runtime import kernel_for, name_of, on_cpu, row_shards
 
 
 def run_check() -> dict[str, Any]:

@@ -10,15 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl_lm._accelerators import peak_bandwidth, peak_flops
+from jaxrl_lm.accelerators import peak_bandwidth, peak_flops
 from jaxrl_lm.checking._workload import Workload
-from jaxrl_lm.models._decoder import Params
-from jaxrl_lm.models._precision import einsum
-from jaxrl_lm.runtime._compiler import compiler_options
-from jaxrl_lm.runtime._flops import attention_flops, layer_weights, output_weights
-from jaxrl_lm.runtime._mesh import on_cpu, sharding, shardings_of
-from jaxrl_lm.runtime._model import Model
-from jaxrl_lm.runtime._packing import Batch
+from jaxrl_lm.models import Params, einsum
+from jaxrl_lm.runtime import (
+    Batch,
+    Model,
+    attention_flops,
+    compiler_options,
+    layer_weights,
+    on_cpu,
+    output_weights,
+    sharding,
+    shardings_of,
+)
 from jaxrl_lm.sampling import Engine, Request
 
 T = TypeVar("T")

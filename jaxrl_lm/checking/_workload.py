@@ -12,8 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl_lm.runtime._mesh import make_mesh, on_cpu, row_shards, shardings_of
-from jaxrl_lm.runtime._model import Model, describe_model
+from jaxrl_lm.runtime import Model, describe_model, make_mesh, on_cpu, row_shards, shardings_of
 
 
 def _shape(family: str, layers: int, width: int, mlp: int, heads: tuple[int, int, int], **rest: Any) -> dict[str, Any]:

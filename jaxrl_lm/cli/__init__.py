@@ -5,9 +5,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from jaxrl_lm._accelerators import claim_gpu_memory
-from jaxrl_lm._errors import ADVICE, TemporaryError, UserError, is_out_of_memory, silence, summarize
+from jaxrl_lm.accelerators import claim_gpu_memory
 from jaxrl_lm.cli._parser import parse
+from jaxrl_lm.errors import ADVICE, TemporaryError, UserError, is_out_of_memory, silence, summarize
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,7 +35,7 @@ def _joined(detect: bool | None) -> contextlib.AbstractContextManager[None]:
     """Joins the other hosts, of which only the first prints. None stands for a command that runs on one."""
     if detect is None:
         return contextlib.nullcontext()
-    from jaxrl_lm._hosts import join  # Imports JAX, which --help should not wait for.
+    from jaxrl_lm.hosts import join  # Imports JAX, which --help should not wait for.
 
     return silence(join(detect) > 0)
 

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import jaxrl_lm
-from jaxrl_lm._errors import UserError, is_silent, say
-from jaxrl_lm._files import to_json, unused_path
-from jaxrl_lm._gcs import as_path
+from jaxrl_lm.errors import UserError, is_silent, say
+from jaxrl_lm.files import as_path, to_json, unused_path
 
 
 def train(
@@ -31,7 +30,7 @@ def sweep(
 ) -> None:
     """Train or resume a run for every combination of recipes and values, and compare them."""
     _keep_freed_memory()
-    from jaxrl_lm.training.config._resolve import parse_value
+    from jaxrl_lm.config import parse_value
 
     grid: dict[str, list[Any]] = {}
     for key, *texts in over:
@@ -43,7 +42,7 @@ def plan(recipe: str, as_json: bool = False, settings: Mapping[str, str] | None 
     """Compile a run for a TPU or for GPUs, without them, and print whether it fits."""
     import jax
 
-    from jaxrl_lm.planning._text import as_text
+    from jaxrl_lm.planning import as_text
 
     jax.config.update("jax_platforms", "cpu")  # On one worker of a pod, starting the TPU would wait for all the others.
     result = jaxrl_lm.plan(recipe, overrides=_overrides(settings), **options)
@@ -103,7 +102,7 @@ def evaluate(
     """Print a model's reward, KL, length, pass@k, pass^k and maj@k with confidence intervals, and save every sample."""
     import jax
 
-    from jaxrl_lm.training.config._resolve import parse_value
+    from jaxrl_lm.config import parse_value
 
     if model is None and compute_dtype and (compute_dtype, jax.default_backend()) != ("float32", "cpu"):
         raise UserError("--compute-dtype goes with --model. For a run, add --model DIR/model.")
@@ -119,7 +118,7 @@ def evaluate(
 
 def inspect(data: str, settings: Mapping[str, str] | None = None) -> None:
     """Print the rows of a data file as they are read."""
-    from jaxrl_lm._api._inspect import inspected_rows
+    from jaxrl_lm.api import inspected_rows
 
     _print(inspected_rows(data, _section(settings, "columns")))
 
@@ -136,7 +135,7 @@ def report(workdirs: list[str], **options: Any) -> None:
 
 def methods(name: str | None = None, form: str = "text") -> None:
     """List the methods, or show one's paper, formula, data, recipe and how it was verified."""
-    from jaxrl_lm.reports._methods import as_markdown, as_text
+    from jaxrl_lm.reports import as_markdown, as_text
 
     found = jaxrl_lm.methods(name)
     if form == "json":
@@ -155,7 +154,7 @@ def _section(settings: Mapping[str, str] | None, name: str) -> dict[str, str]:
 
 
 def _overrides(settings: Mapping[str, str] | None) -> dict[str, Any]:
-    from jaxrl_lm.training.config._resolve import parse_value  # Imports JAX, which --help should not wait for.
+    from jaxrl_lm.config import parse_value  # Imports JAX, which --help should not wait for.
 
     return {key: parse_value(key, text) for key, text in _section(settings, "config").items()}
 
@@ -168,8 +167,7 @@ def _search_and_guide(options: Mapping[str, Any], settings: Mapping[str, str] | 
 
 def _model(name: str, compute_dtype: str | None) -> Any:
     """In the default dtype, a name is loaded only after the data has been checked."""
-    from jaxrl_lm._api._arguments import on_all_hosts
-    from jaxrl_lm._api._loading import as_model
+    from jaxrl_lm.api import as_model, on_all_hosts
 
     return name if compute_dtype is None else on_all_hosts(as_model)(name, compute_dtype=compute_dtype)
 

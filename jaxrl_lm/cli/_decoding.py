@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxrl_lm import search
-from jaxrl_lm._errors import UserError, did_you_mean
-from jaxrl_lm.training.config._functions import load_function
-from jaxrl_lm.training.config._resolve import parse_value
+from jaxrl_lm.config import load_function, parse_value
+from jaxrl_lm.errors import UserError, did_you_mean
 
 _CHOICES: dict[str, dict[str, Any]] = {
     "search": {"best_of_n": search.BestOfN, "beam": search.Beam, "value_beam": search.ValueBeam, "mcts": search.MCTS},

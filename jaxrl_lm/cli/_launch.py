@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxrl_lm._accelerators import parse_tpu
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.accelerators import parse_tpu
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.launch._gcloud import Place, Rental
 from jaxrl_lm.launch._job import Job
 

@@ -12,11 +12,11 @@ from unittest import mock
 
 import numpy as np
 
-from jaxrl_lm._errors import UserError, import_extra, summarize
-from jaxrl_lm._gcs import as_path, check_bucket, is_remote
 from jaxrl_lm.data._parquet import arrow_records
 from jaxrl_lm.data._parts import Part, Records
-from jaxrl_lm.models._revisions import dataset_revision, retrying
+from jaxrl_lm.errors import UserError, import_extra, summarize
+from jaxrl_lm.files import as_path, check_bucket, is_remote
+from jaxrl_lm.models import dataset_revision, retrying
 
 # A colon before anything but a version makes a community data set, whose code would be fetched and run.
 _TFDS_NAME = re.compile(r"\w+(/[\w.\-]+)?(:[\d.*]+)?")

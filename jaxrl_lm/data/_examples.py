@@ -5,21 +5,17 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm._hosts import map_shared
 from jaxrl_lm.data._dialects import QUESTIONS, TRANSCRIPTS
 from jaxrl_lm.data._messages import tokenizer_for
 from jaxrl_lm.data._table import Row, Table
 from jaxrl_lm.data._turns import SEPARATOR, STEPS, encode_steps, first_turns, turn_ends, whole_turns
-from jaxrl_lm.models._messages import Text, conversation, is_prefill, is_trained
-from jaxrl_lm.models._scored_text import shared_length
-from jaxrl_lm.models._shortening import without_early_turns
-from jaxrl_lm.models._tokenizer import Tokenizer
-from jaxrl_lm.runtime._episodes import Group, Trajectory
-from jaxrl_lm.runtime._history import HistoryEncoder
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.hosts import map_shared
+from jaxrl_lm.models import Text, Tokenizer, conversation, is_prefill, is_trained, shared_length, without_early_turns
+from jaxrl_lm.runtime import HistoryEncoder, Trajectory, TrajectoryGroup
 
 # From a row to its group, within the length limit, and whether it had to be shortened.
-Tokenize = Callable[[Row], tuple[Group, bool]]
+Tokenize = Callable[[Row], tuple[TrajectoryGroup, bool]]
 
 
 class UnusableRow(Exception):
@@ -29,7 +25,7 @@ class UnusableRow(Exception):
 @dataclasses.dataclass(frozen=True)
 class Example:
     row: Row
-    group: Group
+    group: TrajectoryGroup
     truncated: bool  # Whether it lost tokens.
     losses: tuple[str, ...] = ()  # What it lost, in words.
     dropped: str | None = None  # Why, if it is left with no episodes.
@@ -43,7 +39,7 @@ class Example:
     @classmethod
     def from_plain(cls, row: Row, plain: Sequence[Any]) -> "Example":
         prompt, episodes, *rest = plain
-        return cls(row, Group(prompt, [Trajectory(**x) for x in episodes]), *rest)
+        return cls(row, TrajectoryGroup(prompt, [Trajectory(**x) for x in episodes]), *rest)
 
 
 @dataclasses.dataclass
@@ -84,9 +80,9 @@ class Encoder:
         except UserError as error:
             raise self.table.error(row, error) from error
         except UnusableRow as reason:
-            return Example(row, Group([0]), False, dropped=str(reason), index=index)
+            return Example(row, TrajectoryGroup([0]), False, dropped=str(reason), index=index)
         if why := self._useless(row, group, lost_start):
-            return Example(row, Group(group.prompt), False, dropped=why, index=index)
+            return Example(row, TrajectoryGroup(group.prompt), False, dropped=why, index=index)
         limit = self.max_length
         is_list = self.table.layout == "ranked responses" and 0 < (self.group_size or 0) < len(row.responses)
         lost = "the prompt lost its start" if isinstance(row.prompt, str) else "the prompt lost early turns"
@@ -106,7 +102,7 @@ class Encoder:
                 reasons[why].append(example.row.number)
         return [example for example in examples if not example.dropped]
 
-    def _fit(self, row: Row) -> tuple[Group, bool, bool]:
+    def _fit(self, row: Row) -> tuple[TrajectoryGroup, bool, bool]:
         limit = self.max_length
         group, lost_start = self._with_fitted_prompt(row)
         if isinstance(row.twin_prompt, list):  # The two pairs of a row stay or go together.
@@ -115,16 +111,16 @@ class Encoder:
         cut = [x if x.rewrites and self.history else cut_episode(x, limit - len(kept)) for x in episodes]
         cut = [x.within(kept, limit) if x.rewrites else x for x in cut]
         if not row.logged:
-            return Group(kept, cut), lost_start, cut != episodes
+            return TrajectoryGroup(kept, cut), lost_start, cut != episodes
         # A part of a turn would pass for a whole one without a reward, so it goes too.
         lost_end = False
         for g, (episode, (rewards, ended)) in enumerate(zip(episodes, row.logged, strict=False)):
             count = min(whole_turns(episode, len(cut[g].tokens)), len(rewards))
             lost_end |= count < len(rewards)
             cut[g] = episode if ended and count == len(rewards) else first_turns(episode, count, kept, limit)
-        return Group(kept, cut), lost_start, lost_end
+        return TrajectoryGroup(kept, cut), lost_start, lost_end
 
-    def _with_fitted_prompt(self, row: Row) -> tuple[Group, bool]:
+    def _with_fitted_prompt(self, row: Row) -> tuple[TrajectoryGroup, bool]:
         """The whole responses after a prompt that leaves them room, and whether that prompt was shortened."""
         tokenizer = self.tokenizer if isinstance(row.prompt, str) else tokenizer_for(self.tokenizer, row.columns)
         prompt, responses = _with_context_in_prompt(self._literal(row, row.prompt), self._responses(row))
@@ -134,7 +130,7 @@ class Encoder:
         if len(whole.prompt) <= room:
             return whole, False
         if isinstance(prompt, str):
-            return Group(cut_prompt(whole.prompt, room, tokenizer.bos_id), whole.episodes), True
+            return TrajectoryGroup(cut_prompt(whole.prompt, room, tokenizer.bos_id), whole.episodes), True
         # The prompt from which a reply is sampled may open a thinking block that these responses go without.
         room += len(tokenizer.encode_prompt(prompt)) - len(whole.prompt)
         kept = without_early_turns(prompt, lambda shorter: len(tokenizer.encode_prompt(shorter)) <= room)
@@ -142,7 +138,7 @@ class Encoder:
         check_last_turn(len(group.prompt), max(map(_first_turn_length, group.episodes), default=0), self.max_length)
         return group, kept != prompt
 
-    def _group(self, row: Row, tokenizer: Tokenizer, prompt: Text, responses: Sequence[Text]) -> Group:
+    def _group(self, row: Row, tokenizer: Tokenizer, prompt: Text, responses: Sequence[Text]) -> TrajectoryGroup:
         prompt_ids = tokenizer.encode_prompt(prompt)
         if self.table.layout == STEPS and responses:
             steps, separator = row.columns["completions"], self.step_separator or SEPARATOR
@@ -173,7 +169,7 @@ class Encoder:
     def _literal(self, row: Row, text: Any) -> Any:
         return self.tokenizer.escape(text) if self._is_literal and isinstance(row.prompt, str) else text
 
-    def _useless(self, row: Row, group: Group, lost_start: bool) -> str | None:
+    def _useless(self, row: Row, group: TrajectoryGroup, lost_start: bool) -> str | None:
         episodes, within = group.episodes, f"within max_length={self.max_length}"
         if row.logged and not all(episode.tokens for episode in episodes):
             return f"a response has no whole turn {within}"
@@ -221,17 +217,17 @@ def _with_context_in_prompt(prompt: Text, responses: list[Text]) -> tuple[Text, 
     return conversation(prompt, context), [response[len(context) :] for response in lists]
 
 
-def _with_shared_prompt(prompt: Sequence[int], episodes: Sequence[Trajectory]) -> Group:
+def _with_shared_prompt(prompt: Sequence[int], episodes: Sequence[Trajectory]) -> TrajectoryGroup:
     """If a first reply has a context of its own, the prompt is what all contexts share, and the rest is not trained."""
     contexts = [dict(episode.rewrites).get(0, prompt) for episode in episodes]
     if all(context is prompt for context in contexts) or not (shared := shared_length(*map(list, contexts))):
-        return Group(prompt, episodes)
+        return TrajectoryGroup(prompt, episodes)
     moved = []
     for episode, context in zip(episodes, contexts, strict=True):
         own = context[shared:]
         rewrites = [(at + len(own), ids) for at, ids in episode.rewrites if at]
         moved.append(Trajectory([*own, *episode.tokens], [-1] * len(own) + [*episode.turns], rewrites=rewrites or ()))
-    return Group(list(contexts[0][:shared]), moved)
+    return TrajectoryGroup(list(contexts[0][:shared]), moved)
 
 
 def _seen(episode: Trajectory) -> tuple[Any, ...]:
@@ -262,10 +258,12 @@ def prompt_to_sample(example: Example, tokenizer: Tokenizer, limit: int) -> Exam
     """The example with only a prompt, of at most `limit` tokens. None if it is messages that cannot be made to fit."""
     row = example.row
     if isinstance(row.prompt, str):
-        return dataclasses.replace(example, group=Group(cut_prompt(example.group.prompt, limit, tokenizer.bos_id)))
+        return dataclasses.replace(
+            example, group=TrajectoryGroup(cut_prompt(example.group.prompt, limit, tokenizer.bos_id))
+        )
     encode_prompt = tokenizer_for(tokenizer, row.columns).encode_prompt
     ids = encode_prompt(without_early_turns(row.prompt, lambda x: len(encode_prompt(x)) <= limit))
-    return dataclasses.replace(example, group=Group(ids)) if len(ids) <= limit else None
+    return dataclasses.replace(example, group=TrajectoryGroup(ids)) if len(ids) <= limit else None
 
 
 def cut_prompt(prompt: Sequence[int], limit: int, bos_id: int | None) -> list[int]:

@@ -10,12 +10,12 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrl_lm import _gcs
-from jaxrl_lm._errors import UserError
+from jaxrl_lm import files
 from jaxrl_lm.data._csv import read_csv
 from jaxrl_lm.data._json import read_json, read_json_lines
 from jaxrl_lm.data._parquet import read_parquet
 from jaxrl_lm.data._parts import BLANK, Part, Records
+from jaxrl_lm.errors import UserError
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -39,8 +39,8 @@ codecs.register_error(_AS_SURROGATE, lambda error: ("\udc80", error.end))
 
 def find_files(path: str) -> list[str]:
     """`path` itself, or else the files that it matches as a glob, sorted by name."""
-    if _gcs.is_remote(path):
-        if not (found := [path] if glob.escape(path) == path else _gcs.find(path)):
+    if files.is_remote(path):
+        if not (found := [path] if glob.escape(path) == path else files.find(path)):
             raise UserError(f"No data file matches {path}.")
         return found
     full = os.path.expanduser(path)
@@ -73,7 +73,7 @@ def read_file(part: Part, columns: Mapping[str, str]) -> Records:
 
 
 def _open(name: str) -> io.BufferedReader:
-    return _gcs.open_object(name) if _gcs.is_remote(name) else open(os.path.expanduser(name), "rb")
+    return files.open_object(name) if files.is_remote(name) else open(os.path.expanduser(name), "rb")
 
 
 def _read_text(file: io.BufferedReader, part: Part, columns: Mapping[str, str]) -> Records:

@@ -7,10 +7,10 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from jaxrl_lm._errors import UserError
 from jaxrl_lm.data import _scores
 from jaxrl_lm.data._json import parse_json
 from jaxrl_lm.data._parts import BLANK
+from jaxrl_lm.errors import UserError
 
 Record = dict[str, Any]
 

@@ -11,7 +11,7 @@ from jaxrl_lm.data._implicit import NoSharedPromptError
 from jaxrl_lm.data._keys import HOW_TO_MAP, names
 from jaxrl_lm.data._messages import as_string, as_text, show
 from jaxrl_lm.data._turns import SEPARATOR, STEPS, is_stepwise
-from jaxrl_lm.models._messages import Messages, Text, without_marks
+from jaxrl_lm.models import Messages, Text, without_marks
 
 # Each layout with the keys that hold its responses. The first that a row has a key of is the row's layout.
 LAYOUTS = {

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrl_lm._errors import UserError
 from jaxrl_lm.data._keys import how_to_set_aside, tidy_keys
-from jaxrl_lm.models._messages import MESSAGE_KEYS, PART_KEYS, Text, Tools, from_json, normal_form
-from jaxrl_lm.models._tokenizer import Tokenizer
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.models import MESSAGE_KEYS, PART_KEYS, Text, Tokenizer, Tools, from_json, normal_form
 
 
 def as_text(value: Any, key: str) -> Text:

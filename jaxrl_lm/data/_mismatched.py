@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from jaxrl_lm._errors import UserError
 from jaxrl_lm.data._examples import Example, cut_episode
 from jaxrl_lm.data._store import Lazy
-from jaxrl_lm.runtime._episodes import Trajectory
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.runtime import Trajectory
 
 _TRIES = 1000
 _STREAMED_TRIES = 16  # For a text that differs. Each try tokenises a row.

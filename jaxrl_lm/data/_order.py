@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import grain
 import numpy as np
 
-from jaxrl_lm._errors import UserError
 from jaxrl_lm.data._examples import Example
 from jaxrl_lm.data._table import Row
-from jaxrl_lm.runtime._episodes import Trajectory
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.runtime import Trajectory
 
 
 class Order:

@@ -7,9 +7,9 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from jaxrl_lm._errors import UserError, summarize
 from jaxrl_lm.data._json import parse_json
 from jaxrl_lm.data._parts import MAX_CHARACTERS, TOO_DEEP, TOO_LONG, Part, Records
+from jaxrl_lm.errors import UserError, summarize
 
 _BATCH = 16  # Few, so that rows which are too large are met before many of them are unpacked.
 # With a buffer of its own, a column is read page by page, and not a whole group of rows at once.

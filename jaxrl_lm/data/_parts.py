@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 
 MAX_CHARACTERS = 16 * 2**20
 MAX_DEPTH = 32

@@ -9,7 +9,7 @@ from jaxrl_lm.data._keys import CHOICES, CONTEXTS, HOW_TO_MAP, RESPONSES, Record
 from jaxrl_lm.data._messages import as_string, as_text, show
 from jaxrl_lm.data._prompt_fields import contains
 from jaxrl_lm.data._scores import is_finite
-from jaxrl_lm.models._tokenizer import Messages
+from jaxrl_lm.models import Messages
 
 _REPLIES = ("response", "output", "solution", "answer")
 

@@ -16,7 +16,7 @@ from jaxrl_lm.data._messages import show
 from jaxrl_lm.data._oddities import EMPTY_PROMPT, TEXT_PROMPT, oddities
 from jaxrl_lm.data._scores import is_finite
 from jaxrl_lm.data._table import Row, Table, row_numbers
-from jaxrl_lm.models._messages import is_trained
+from jaxrl_lm.models import is_trained
 
 _VERDICTS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False, "1.0": True, "0.0": False}
 _LABELLED = ("completions", "conversations")

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from jaxrl_lm._errors import UserError
 from jaxrl_lm.data import _keys
 from jaxrl_lm.data._catalogues import CATALOGUES
 from jaxrl_lm.data._chat_prompts import use_chat
@@ -20,7 +19,8 @@ from jaxrl_lm.data._review import Review
 from jaxrl_lm.data._scan import Scan
 from jaxrl_lm.data._store import Lazy, Store
 from jaxrl_lm.data._table import Row, Table
-from jaxrl_lm.models._messages import is_trained
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.models import is_trained
 
 Data = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 

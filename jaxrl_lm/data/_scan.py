@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxrl_lm._errors import UserError, did_you_mean
 from jaxrl_lm.data import _dialects, _keys, _layouts
 from jaxrl_lm.data._implicit import NoSharedPromptError
 from jaxrl_lm.data._parts import Part, check_value
@@ -13,6 +12,7 @@ from jaxrl_lm.data._review import Review
 from jaxrl_lm.data._store import Store
 from jaxrl_lm.data._table import Row, Table
 from jaxrl_lm.data._turns import read_turn_rewards
+from jaxrl_lm.errors import UserError, did_you_mean
 
 _UNSHARED = "the two sides share no prompt"
 

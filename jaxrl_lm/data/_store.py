@@ -12,7 +12,7 @@ from typing import IO, Any, TypeVar
 
 import numpy as np
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 
 STREAM_CHARACTERS = 50_000_000
 STREAM_ROWS = 100_000

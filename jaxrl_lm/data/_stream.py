@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_lm._errors import UserError, say
-from jaxrl_lm._hosts import map_shared, own_share
 from jaxrl_lm.data._examples import Encoder, Example, changes
 from jaxrl_lm.data._order import digest, fingerprint
 from jaxrl_lm.data._store import Lazy
 from jaxrl_lm.data._table import Row
-from jaxrl_lm.runtime._episodes import Group, Trajectory
+from jaxrl_lm.errors import UserError, say
+from jaxrl_lm.hosts import map_shared, own_share
+from jaxrl_lm.runtime import Trajectory, TrajectoryGroup
 
 _SAMPLE = 256
 _SAID = 10  # How many rows are named as they are met, for each reason.
@@ -98,13 +98,13 @@ class Stream:
             return self._encoder(row, index)
         except UserError as error:
             why = _QUOTED.sub(" '...'", str(error.__cause__))  # Or each row would be a reason of its own.
-            return Example(row, Group([0]), False, dropped=why, index=index)
+            return Example(row, TrajectoryGroup([0]), False, dropped=why, index=index)
 
     def _extremes(self, like: Example) -> list[Example]:
         """The longest prompt and the longest responses that any row can have."""
         size, limit = len(like.group.episodes), self._encoder.max_length
         groups = [
-            Group([0] * (limit - length), [Trajectory([g] * length, [0] * length) for g in range(size)])
+            TrajectoryGroup([0] * (limit - length), [Trajectory([g] * length, [0] * length) for g in range(size)])
             for length in ((1, limit - 1) if size else (0,))
         ]
         return [Example(like.row, group, False, index=like.index) for group in groups]

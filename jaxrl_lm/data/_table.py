@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_lm._errors import UserError
 from jaxrl_lm.data import _keys, _scores
 from jaxrl_lm.data._parts import Part
 from jaxrl_lm.data._store import Lazy, select
-from jaxrl_lm.models._tokenizer import Text
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.models import Text
 
 
 @dataclasses.dataclass

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_lm._errors import UserError
 from jaxrl_lm.data._scores import is_finite, margin
 from jaxrl_lm.data._store import Lazy
 from jaxrl_lm.data._table import Row, Table
-from jaxrl_lm.models._tokenizer import Text
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.models import Text
 
 _FIELD = re.compile(r"\{(prompt|score)\}")
 

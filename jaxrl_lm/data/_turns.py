@@ -6,9 +6,8 @@ from typing import Any
 
 from jaxrl_lm.data._messages import show
 from jaxrl_lm.data._scores import is_finite
-from jaxrl_lm.models._messages import Text, is_prefill, is_trained
-from jaxrl_lm.models._tokenizer import Tokenizer
-from jaxrl_lm.runtime._episodes import Trajectory
+from jaxrl_lm.models import Text, Tokenizer, is_prefill, is_trained
+from jaxrl_lm.runtime import Trajectory
 
 STEPS = "steps"
 SEPARATOR = "\n"

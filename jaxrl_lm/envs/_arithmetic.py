@@ -10,9 +10,9 @@ import zlib
 from fractions import Fraction
 from typing import Any
 
-from jaxrl_lm._errors import UserError
 from jaxrl_lm.answers import final_number
 from jaxrl_lm.envs._tools import Tools
+from jaxrl_lm.errors import UserError
 
 _OPERATORS: dict[type, Any] = {
     ast.Add: operator.add,

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from jaxrl_lm.answers._text import after_reasoning
+from jaxrl_lm.answers import after_reasoning
 
 _DEEPSEEK, _DEEPSEEK_SEPARATOR, _DEEPSEEK_END = (
     f"<\uff5ctool\u2581{name}\uff5c>" for name in ("call\u2581begin", "sep", "call\u2581end")

@@ -13,10 +13,9 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from jaxrl_lm._errors import UserError, describe_failure
-from jaxrl_lm._waiting import abandon, on_loop
-from jaxrl_lm._watchdog import WATCHDOG
 from jaxrl_lm.envs._interface import Opening, Outcome, Problem, as_opening, as_outcome, as_reward
+from jaxrl_lm.errors import UserError, describe_failure
+from jaxrl_lm.timeouts import WATCHDOG, abandon, on_loop
 
 _AFTER_A_FAILURE = 2.0  # Seconds for an instance that is busy to return, so that it can be closed.
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm.data._messages import as_text, show
-from jaxrl_lm.models._tokenizer import Text, Tools
+from jaxrl_lm.data import as_text, show
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.models import Text, Tools
 
 
 class Environment(Protocol):

@@ -4,7 +4,7 @@ import random
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 
 _LAYOUT = (
     "#############",

@@ -9,14 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_lm._errors import UserError, summarize
-from jaxrl_lm.data._messages import show
+from jaxrl_lm.data import show
 from jaxrl_lm.envs._calls import Call, find_calls, typed, without_reasoning
 from jaxrl_lm.envs._instances import resolve
 from jaxrl_lm.envs._interface import CutOff
-from jaxrl_lm.models._tokenizer import Messages, Text
-from jaxrl_lm.models._tokenizer_files import import_transformers
-from jaxrl_lm.models._tool_text import FORMAT
+from jaxrl_lm.errors import UserError, summarize
+from jaxrl_lm.models import FORMAT, Messages, Text, import_transformers
 
 _TYPES = {"string": str, "integer": int, "number": int | float, "boolean": bool, "array": list, "object": dict}
 

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm.answers._text import last_turn, opens_reasoning
+from jaxrl_lm.answers import last_turn, opens_reasoning
 from jaxrl_lm.envs._calls import MARKS, find_calls, without_reasoning
 from jaxrl_lm.envs._interface import CutOff, Opening
-from jaxrl_lm.models._tokenizer import Messages, Text, Tokenizer
-from jaxrl_lm.models._tool_text import with_tool_instructions, without_tool_role
-from jaxrl_lm.runtime._history import restart
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.models import Messages, Text, Tokenizer, with_tool_instructions, without_tool_role
+from jaxrl_lm.runtime import restart
 
 _NO_TOKEN = -1  # As the last id of a reply that is left out, so that the template closes that reply.
 _ALWAYS_RENDERED = 4  # The latest exchanges.

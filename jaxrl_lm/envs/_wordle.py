@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxrl_lm._errors import UserError, summarize
 from jaxrl_lm.envs._words import WORDS
+from jaxrl_lm.errors import UserError, summarize
 
 _GUESSES = 6
 

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxrl_lm._errors import UserError, did_you_mean
-from jaxrl_lm._signatures import split_signature
+from jaxrl_lm.errors import UserError, did_you_mean
 from jaxrl_lm.exact._expectation import ExpectedGradient
 from jaxrl_lm.exact._fixed_point import descend
 from jaxrl_lm.exact._games import solve_game
 from jaxrl_lm.exact._problem import Solution, TokenMDP, random_mdp, solve
 from jaxrl_lm.exact._tabular import TabularLoss, name_of
+from jaxrl_lm.signatures import split_signature
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

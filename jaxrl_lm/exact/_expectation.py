@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm._signatures import checked_indices
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.exact._tabular import Tables, TabularLoss, first_tables
+from jaxrl_lm.signatures import checked_indices
 
 _MAX_WORK = 5_000_000  # Groups times table entries.
 _QUICK = {"xla_backend_optimization_level": 0}  # The programs are tiny, so most of the time goes into compiling them.

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.exact._problem import Solution, TokenMDP, log_softmax, solve
 
 _MIN_BETA = 0.01

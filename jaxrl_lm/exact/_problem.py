@@ -6,7 +6,7 @@ import itertools
 
 import numpy as np
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 
 _MAX_ENTRIES = 100_000
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_lm import values, vocabulary
-from jaxrl_lm._errors import UserError, describe_failure, did_you_mean
-from jaxrl_lm._signatures import EMPTY, split_signature
+from jaxrl_lm.errors import UserError, describe_failure, did_you_mean
 from jaxrl_lm.exact._problem import TokenMDP
 from jaxrl_lm.mdp import at_last_action, masked_sum
 from jaxrl_lm.rewards import bradley_terry
+from jaxrl_lm.signatures import EMPTY, split_signature
 
 Tables = dict[str, Any]
 _BUILT_IN = {name: getattr(vocabulary, name) for name in vocabulary.__all__}

@@ -10,22 +10,31 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm._hosts import fetch, map_shared, place
-from jaxrl_lm.data._examples import cut_prompt
-from jaxrl_lm.data._messages import tokenizer_for
+from jaxrl_lm.data import cut_prompt, tokenizer_for
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.hosts import fetch, map_shared, place
 from jaxrl_lm.judges._labels import choose_label
 from jaxrl_lm.judges._reading import Groups, Outputs, group_numbers, members
 from jaxrl_lm.judges._texts import plain
-from jaxrl_lm.models import _scored_text
-from jaxrl_lm.models._config import read_decoder_config
-from jaxrl_lm.models._distilbert import ClassifierConfig, DistilBert, load_classifier_params, read_classifier_config
-from jaxrl_lm.models._hub import locate, read_json
-from jaxrl_lm.models._messages import conversation
-from jaxrl_lm.models._scoring import REWARD, Scoring
-from jaxrl_lm.models._tokenizer import Text
-from jaxrl_lm.models._tokenizer_files import load_pretrained
-from jaxrl_lm.runtime._mesh import make_mesh, power_of_two, replicated, round_up, row_shards, sharding
+from jaxrl_lm.models import (
+    REWARD,
+    ClassifierConfig,
+    DistilBert,
+    Scoring,
+    Text,
+    conversation,
+    conversation_ids,
+    ids_within,
+    load_classifier_params,
+    load_pretrained,
+    locate,
+    read_classifier_config,
+    read_decoder_config,
+    read_json,
+    text_ids,
+    until_read,
+)
+from jaxrl_lm.runtime import make_mesh, power_of_two, replicated, round_up, row_shards, sharding
 
 TEMPLATE_COLUMNS = ("tools", "functions", "chat_template_kwargs")  # Of the data, for the chat template.
 _TEXTS_PER_DEVICE = 16
@@ -109,20 +118,20 @@ class _Decoder:
         self._tokenizer, self._scoring = self._outputs.model.tokenizer, self._outputs.scoring
 
     def encode_text(self, text: str) -> list[int]:
-        return _scored_text.text_ids(self._tokenizer, text, ended=False)
+        return text_ids(self._tokenizer, text, ended=False)
 
     def encode(self, prompt: Text, completion: Text, columns: Mapping[str, Any]) -> list[int]:
         if not isinstance(prompt, str) and self._tokenizer.has_template:
-            encode = functools.partial(_scored_text.conversation_ids, tokenizer_for(self._tokenizer, columns))
+            encode = functools.partial(conversation_ids, tokenizer_for(self._tokenizer, columns))
             limit = self._outputs.model.decoder.config.context_length
-            return _scored_text.ids_within(conversation(prompt, completion), encode, limit)
+            return ids_within(conversation(prompt, completion), encode, limit)
         before, after = plain(prompt, completion)
         text = (before if isinstance(prompt, str) else self._tokenizer.escape(before)) + self._tokenizer.escape(after)
-        return _scored_text.text_ids(self._tokenizer, text, ended=len(self._scoring.labels) == 1)
+        return text_ids(self._tokenizer, text, ended=len(self._scoring.labels) == 1)
 
     def logits(self, ids: Sequence[Sequence[int]], numbers: Sequence[int]) -> np.ndarray:
         limit, bos = self._outputs.model.decoder.config.context_length, self._tokenizer.bos_id
-        ids = [cut_prompt(_scored_text.until_read(x, self._scoring.pad_id), limit, bos) for x in ids]
+        ids = [cut_prompt(until_read(x, self._scoring.pad_id), limit, bos) for x in ids]
         return np.reshape(self._outputs([(x, [len(x) - 1]) for x in ids], numbers), (-1, len(self._scoring.labels)))
 
 

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm._hosts import map_shared
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.hosts import map_shared
 from jaxrl_lm.judges._reading import Groups, group_numbers, load_frozen, read
-from jaxrl_lm.models._scored_text import comparison_ids
-from jaxrl_lm.models._tokenizer import Text
+from jaxrl_lm.models import Text, comparison_ids
 
 
 class Comparer:

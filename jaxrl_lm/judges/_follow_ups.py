@@ -8,12 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm._hosts import map_shared
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.hosts import map_shared
 from jaxrl_lm.judges._reading import Groups, group_numbers, load_frozen, read
-from jaxrl_lm.models._messages import conversation
-from jaxrl_lm.models._scored_text import before_follow_up, follow_up_ids, ids_within
-from jaxrl_lm.models._tokenizer import Text
+from jaxrl_lm.models import Text, before_follow_up, conversation, follow_up_ids, ids_within
 
 # What a pleased and a displeased user might say next. These lists are not the paper's.
 CATEGORIES = (

@@ -11,12 +11,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from jaxrl_lm._errors import UserError, describe_failure
-from jaxrl_lm._hosts import is_sharing
-from jaxrl_lm._waiting import Overdue, call_within, on_loop
+from jaxrl_lm.errors import UserError, describe_failure
+from jaxrl_lm.hosts import is_sharing
 from jaxrl_lm.judges._services import Services
 from jaxrl_lm.judges._shares import GROUP, start_share
 from jaxrl_lm.judges._texts import completion_text, prompt_text
+from jaxrl_lm.timeouts import Overdue, call_within, on_loop
 
 TRL_KEYWORDS = ("prompts", "completions", "completion_ids")
 TEXT_KEYWORDS = ("texts", "prompt_texts")

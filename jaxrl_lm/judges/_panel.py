@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_lm.answers._text import last_turn, opens_reasoning
+from jaxrl_lm.answers import last_turn, opens_reasoning
 from jaxrl_lm.judges._function import RewardFunction
 from jaxrl_lm.judges._pairwise import compare, win_rates
 from jaxrl_lm.judges._services import Services
 from jaxrl_lm.judges._spans import check_spans, spread, token_bounds
 from jaxrl_lm.judges._texts import own_texts, until_last_reply
-from jaxrl_lm.models._tokenizer import Text, Tokenizer
-from jaxrl_lm.runtime._episodes import Trajectory
+from jaxrl_lm.models import Text, Tokenizer
+from jaxrl_lm.runtime import Trajectory
 
 FIRST_WINS = "first_wins"  # The metric that shows a pairwise judge's bias for the first of two.
 

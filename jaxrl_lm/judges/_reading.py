@@ -11,16 +11,20 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm._hosts import place
-from jaxrl_lm.models._hub import locate
-from jaxrl_lm.models._scoring import Scoring, read_outputs
-from jaxrl_lm.models._tokenizer import Text
-from jaxrl_lm.models._weights import load_body
-from jaxrl_lm.runtime._episodes import Group, Trajectory
-from jaxrl_lm.runtime._mesh import make_mesh, replicated
-from jaxrl_lm.runtime._model import Model, describe_model, merge_stored_adapter, with_heads
-from jaxrl_lm.runtime._reading import read_groups
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.hosts import place
+from jaxrl_lm.models import Scoring, Text, load_body, locate, read_outputs
+from jaxrl_lm.runtime import (
+    Model,
+    Trajectory,
+    TrajectoryGroup,
+    describe_model,
+    make_mesh,
+    merge_stored_adapter,
+    read_groups,
+    replicated,
+    with_heads,
+)
 
 Path = tuple[Sequence[int], Sequence[int]]  # Token ids, and places in them.
 Groups = Sequence[Hashable] | None  # A label for each completion. Consecutive equal labels are a group.
@@ -73,7 +77,7 @@ class Outputs:
 
 def read(model: Model, paths: Sequence[Path], numbers: Sequence[int], name: str) -> list[np.ndarray]:
     """For each path, the readout `name` of the tokens at its places. `numbers` are those of the paths' groups."""
-    calls = [[Group([0], [_trajectory(*paths[i]) for i in group])] for group in members(numbers)]
+    calls = [[TrajectoryGroup([0], [_trajectory(*paths[i]) for i in group])] for group in members(numbers)]
     return [found[name] for [group] in read_groups(model, calls, [name]) for found in group]
 
 

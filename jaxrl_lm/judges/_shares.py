@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxrl_lm._hosts import gather, own_share
+from jaxrl_lm.hosts import gather, own_share
 from jaxrl_lm.judges._services import Services
 
 GROUP = "<group>"  # The key of the input that tells one group's completions from the next.

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_lm.models._scored_text import shared_length
-from jaxrl_lm.models._tokenizer import Tokenizer
-from jaxrl_lm.runtime._episodes import Trajectory
+from jaxrl_lm.models import Tokenizer, shared_length
+from jaxrl_lm.runtime import Trajectory
 
 _LONGEST_RUN = 16  # Of tokens that each end inside a character.
 

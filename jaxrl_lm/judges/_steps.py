@@ -6,14 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl_lm._hosts import map_shared
-from jaxrl_lm.data._examples import cut_prompt
-from jaxrl_lm.data._turns import encode_steps
+from jaxrl_lm.data import cut_prompt, encode_steps
+from jaxrl_lm.hosts import map_shared
 from jaxrl_lm.judges._labels import choose_label
 from jaxrl_lm.judges._reading import Groups, Outputs, Path, group_numbers
 from jaxrl_lm.judges._texts import own_texts
-from jaxrl_lm.models._scored_text import NoRoomError, ids_within
-from jaxrl_lm.models._tokenizer import Text
+from jaxrl_lm.models import NoRoomError, Text, ids_within
 
 LOWEST = "lowest_probability"
 

@@ -1,8 +1,6 @@
 """The parts of a completion that the policy wrote. Observations are never among them."""
 
-from jaxrl_lm.models._messages import is_prefill
-from jaxrl_lm.models._scored_text import message_text
-from jaxrl_lm.models._tokenizer import Text
+from jaxrl_lm.models import Text, is_prefill, message_text
 
 
 def own_texts(completion: Text) -> list[str]:

@@ -8,7 +8,7 @@ import json
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.launch._gcloud import Place, Rental
 from jaxrl_lm.launch._shell import Command, CommandError, capture
 

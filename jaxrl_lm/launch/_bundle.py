@@ -13,8 +13,9 @@ from pathlib import Path
 
 import filelock
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm._gcs import cache_folder, is_remote
+from jaxrl_lm.config import flatten
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.files import cache_folder, is_remote
 from jaxrl_lm.launch._gcloud import Place, bucket_of
 from jaxrl_lm.launch._job import Job
 from jaxrl_lm.launch._libtpu import LIBTPU_INIT_ARGS
@@ -24,8 +25,7 @@ from jaxrl_lm.launch._room import memory_for_weights
 from jaxrl_lm.launch._secrets import Secrets, exports, gather
 from jaxrl_lm.launch._travel import Luggage, pack
 from jaxrl_lm.launch._workers import SCRIPTS
-from jaxrl_lm.runtime._compilation_cache import SECRET, secret_for
-from jaxrl_lm.training.config._resolve import flatten
+from jaxrl_lm.runtime import SECRET, secret_for
 
 PYTHON = "{}.{}".format(*sys.version_info)
 _PACKAGE = Path(__file__).parent.parent

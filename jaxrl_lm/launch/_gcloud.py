@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from jaxrl_lm._accelerators import Tpu
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.accelerators import Tpu
+from jaxrl_lm.errors import UserError
 
 _LABEL_KEYS = {"purpose": "jaxrl-lm", "user": "jaxrl-lm-user", "job": "jaxrl-lm-job"}
 _RUNTIMES = {

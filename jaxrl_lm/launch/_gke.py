@@ -5,7 +5,7 @@ import functools
 import re
 from collections.abc import Sequence
 
-from jaxrl_lm._errors import UserError, say
+from jaxrl_lm.errors import UserError, say
 from jaxrl_lm.launch._bundle import PYTHON, Bundle, packed
 from jaxrl_lm.launch._gcloud import Place, check_name
 from jaxrl_lm.launch._job import Job

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from jaxrl_lm._errors import is_library
+from jaxrl_lm.errors import is_library
 
 
 @dataclasses.dataclass

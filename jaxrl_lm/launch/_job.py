@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 
-from jaxrl_lm._accelerators import Tpu
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.accelerators import Tpu
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.launch._secrets import is_variable
 
 

@@ -15,20 +15,12 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from jaxrl_lm._errors import UserError, summarize
+from jaxrl_lm.config import MODEL, MODEL_OPTIONS, find_key, flatten, load_function, sections
+from jaxrl_lm.errors import UserError, summarize
 from jaxrl_lm.launch._room import Downloads
 from jaxrl_lm.launch._travel import Luggage, load_config, references
-from jaxrl_lm.models._hub import download_size
-from jaxrl_lm.models._scoring import PREFERENCE
-from jaxrl_lm.training._fitting import mesh_as_given
-from jaxrl_lm.training._method_setup import build_streams
-from jaxrl_lm.training._plan import make_plan
-from jaxrl_lm.training._rewards import use_of_model
-from jaxrl_lm.training.config._functions import load_function
-from jaxrl_lm.training.config._keys import find_key
-from jaxrl_lm.training.config._keys_reward import MODEL_OPTIONS, sections
-from jaxrl_lm.training.config._kinds import MODEL
-from jaxrl_lm.training.config._resolve import flatten
+from jaxrl_lm.models import PREFERENCE, download_size
+from jaxrl_lm.training import build_streams, make_plan, mesh_as_given, use_of_model
 
 _MISTAKE = 3  # The exit status that says that the answer is a message for the user.
 _ANSWER = "\n@jaxrl-lm "  # Begins a line of JSON. The user's code may print before it, and at exit.

@@ -7,7 +7,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 
 _NOT_FOR_WORKERS = ("dev", "peers", "tpu", "gpu", "cuda")
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.launch._gcloud import Labels, Place, Rental
 from jaxrl_lm.launch._shell import CommandError, capture
 

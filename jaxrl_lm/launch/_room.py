@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm._gcs import is_remote
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.files import is_remote
 from jaxrl_lm.launch._job import Job
 
 Downloads = Mapping[str, int | None]  # The bytes of each model, if they are known.

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxrl_lm._errors import UserError, summarize
+from jaxrl_lm.errors import UserError, summarize
 
 _SECRET_MANAGER = "https://secretmanager.googleapis.com/v1"
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import IO
 
-from jaxrl_lm._errors import UserError, say
+from jaxrl_lm.errors import UserError, say
 
 Command = Sequence[str]
 _INSTALL = {

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.launch._shell import attempt, require, show
 
 NOT_IN_AGENT = "SSH Key is not present in the SSH agent"  # How gcloud says so.

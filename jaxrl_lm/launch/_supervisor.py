@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from jaxrl_lm._errors import UserError, say
+from jaxrl_lm.errors import UserError, say
 from jaxrl_lm.launch._bundle import Bundle
 from jaxrl_lm.launch._gcloud import Labels, Place, Rental
 from jaxrl_lm.launch._resource import Condition, Resource, look

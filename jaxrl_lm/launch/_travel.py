@@ -10,13 +10,11 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm.data._files import find_files
+from jaxrl_lm.config import DATA, FUNCTION, MODEL, find_key, flatten, parse_value, resolve
+from jaxrl_lm.data import find_files
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.launch._imports import follow
 from jaxrl_lm.recipes import get_config
-from jaxrl_lm.training.config._keys import find_key
-from jaxrl_lm.training.config._kinds import DATA, FUNCTION, MODEL
-from jaxrl_lm.training.config._resolve import flatten, parse_value, resolve
 
 _ELSEWHERE = ("gs://", "hf:", "tfds:")
 

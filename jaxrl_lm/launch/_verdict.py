@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.launch._workers import Report
 
 _FROM_OUTSIDE = ("lost", "143")  # A reboot, or SIGTERM. Whatever else went wrong may have followed from that.

@@ -4,7 +4,7 @@ import dataclasses
 import time
 from pathlib import Path
 
-from jaxrl_lm._errors import UserError, say
+from jaxrl_lm.errors import UserError, say
 from jaxrl_lm.launch._access import Needs, check_access, describe_project
 from jaxrl_lm.launch._bundle import Bundle, packed
 from jaxrl_lm.launch._gcloud import Labels, Place, Rental, bucket_of

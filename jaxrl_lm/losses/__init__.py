@@ -48,6 +48,7 @@ from jaxrl_lm.losses._regularizers import (
 from jaxrl_lm.losses._reward_models import preference_model, process_reward_model, reward_model
 from jaxrl_lm.losses._reweighted import alpha_dpo, aot, aot_unpaired, js_dpo, ld_dpo, sem_dpo, tdpo, wpo
 from jaxrl_lm.losses._self_play import accelerated_po, dno, inpo, iterated_dpo, p3o, rspo, sppo, win_rate_self_play
+from jaxrl_lm.losses._staleness import needs_weights
 from jaxrl_lm.losses._supervised import sft
 from jaxrl_lm.losses._surrogates import a_lol, cispo, ppo, reinforce, simple_po, topr
 from jaxrl_lm.losses._token_selection import clip_cov, kl_cov, segment_po

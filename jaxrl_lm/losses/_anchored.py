@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax.nn import sigmoid
 
 from jaxrl_lm.losses._pairs import logistic, over_pairs, sides
-from jaxrl_lm.mdp import episode_mean, implicit_reward, masked_sum
-from jaxrl_lm.mdp._kinds import MISMATCHED, of_kind
+from jaxrl_lm.mdp import MISMATCHED, episode_mean, implicit_reward, masked_sum, of_kind
 
 
 def bco_pair(logp: jax.Array, ref_logp: jax.Array, mask: jax.Array, *, beta: float = 0.1) -> jax.Array:

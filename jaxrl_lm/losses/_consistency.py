@@ -11,15 +11,16 @@ from jax.typing import ArrayLike
 
 from jaxrl_lm.mdp import (
     discounted_returns,
+    ends_turn,
     episode_mean,
     implicit_reward,
     lambda_returns,
     length_mean,
     masked_sum,
     next_value,
+    starts_turn,
     token_mean,
 )
-from jaxrl_lm.mdp._turns import ends_turn, starts_turn
 
 
 def _with_penalty(loss: jax.Array, ref_kl: jax.Array | None, mask: jax.Array, alpha: float) -> jax.Array:

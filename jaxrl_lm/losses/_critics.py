@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.lax import stop_gradient
 
-from jaxrl_lm.mdp import discounted_returns, lambda_returns, masked_sum, td_target, token_mean
-from jaxrl_lm.mdp._returns import is_last
+from jaxrl_lm.mdp import discounted_returns, is_last, lambda_returns, masked_sum, td_target, token_mean
 
 
 def _regression(error: jax.Array, mask: jax.Array, weight: jax.Array | float = 1.0) -> jax.Array:

@@ -10,9 +10,7 @@ from jax.lax import stop_gradient
 
 from jaxrl_lm.losses._pairs import logistic
 from jaxrl_lm.losses._preference import online_dpo
-from jaxrl_lm.mdp import episode_mean, implicit_reward, masked_sum
-from jaxrl_lm.mdp._kinds import OWN, is_auxiliary
-from jaxrl_lm.mdp._reductions import mean_where, real_pairs
+from jaxrl_lm.mdp import OWN, episode_mean, implicit_reward, is_auxiliary, masked_sum, mean_where, real_pairs
 
 
 def xpo(

@@ -6,8 +6,7 @@ import jax.numpy as jnp
 
 from jaxrl_lm.losses._pairs import logistic
 from jaxrl_lm.losses._preference import dpo
-from jaxrl_lm.mdp import group_mean, implicit_reward, masked_sum
-from jaxrl_lm.mdp._reductions import centered, gaps, mean_where, real_pairs
+from jaxrl_lm.mdp import centered, gaps, group_mean, implicit_reward, masked_sum, mean_where, real_pairs
 
 
 def lipo(logp: jax.Array, ref_logp: jax.Array, reward: jax.Array, mask: jax.Array, *, beta: float = 0.05) -> jax.Array:

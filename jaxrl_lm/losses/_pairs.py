@@ -6,8 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm.mdp import masked_mean, masked_sum
-from jaxrl_lm.mdp._reductions import mean_where
+from jaxrl_lm.mdp import masked_mean, masked_sum, mean_where
 
 
 def sides(x: jax.Array, mask: jax.Array, length_normalize: bool = False) -> tuple[jax.Array, jax.Array]:

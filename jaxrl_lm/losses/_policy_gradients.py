@@ -6,10 +6,18 @@ import jax
 
 from jaxrl_lm.losses._regularizers import clamped_entropy_bonus, kl_loss, success_sft
 from jaxrl_lm.losses._surrogates import ppo, reinforce, variant
-from jaxrl_lm.mdp import budget_mean, importance_ratio, kl_k3, length_mean, length_ratio, token_mean
-from jaxrl_lm.mdp._kinds import REPLAYED, of_kind
-from jaxrl_lm.mdp._ratios import Comparison
-from jaxrl_lm.mdp._reductions import Aggregate
+from jaxrl_lm.mdp import (
+    REPLAYED,
+    Aggregate,
+    Comparison,
+    budget_mean,
+    importance_ratio,
+    kl_k3,
+    length_mean,
+    length_ratio,
+    of_kind,
+    token_mean,
+)
 
 
 def grpo(

@@ -5,8 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_lm.losses._pairs import gap, logistic, over_pairs
-from jaxrl_lm.mdp import implicit_reward, masked_sum, pair_mean
-from jaxrl_lm.mdp._reductions import gaps, real_pairs
+from jaxrl_lm.mdp import gaps, implicit_reward, masked_sum, pair_mean, real_pairs
 
 
 def dpo(

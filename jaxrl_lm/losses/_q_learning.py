@@ -10,6 +10,7 @@ from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
 from jaxrl_lm.mdp import (
+    centered,
     discounted_returns,
     episode_sum,
     masked_sum,
@@ -18,7 +19,6 @@ from jaxrl_lm.mdp import (
     td_target,
     token_mean,
 )
-from jaxrl_lm.mdp._reductions import centered
 
 
 def _summed_squares(error: jax.Array, mask: jax.Array) -> jax.Array:

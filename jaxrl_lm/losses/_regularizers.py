@@ -5,10 +5,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 
 from jaxrl_lm.losses._surrogates import constant
-from jaxrl_lm.mdp import importance_ratio, kl_k2, kl_k3, masked_sum, token_mean
-from jaxrl_lm.mdp._ratios import Comparison
-from jaxrl_lm.mdp._reductions import Aggregate
-from jaxrl_lm.mdp._settings import check_range
+from jaxrl_lm.mdp import Aggregate, Comparison, check_range, importance_ratio, kl_k2, kl_k3, masked_sum, token_mean
 
 
 def kl_loss(

@@ -5,8 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_lm.losses._pairs import check_smoothing, is_pair, logistic, over_pairs
-from jaxrl_lm.mdp import at_last_action, token_mean
-from jaxrl_lm.mdp._turns import ends_turn
+from jaxrl_lm.mdp import at_last_action, ends_turn, token_mean
 
 
 def reward_model(

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 
 from jaxrl_lm.losses._preference import online_dpo
-from jaxrl_lm.mdp import episode_mean, implicit_reward, masked_sum, pair_mean
-from jaxrl_lm.mdp._reductions import gaps, mean_where, real_pairs
+from jaxrl_lm.mdp import episode_mean, gaps, implicit_reward, masked_sum, mean_where, pair_mean, real_pairs
 
 
 def _moved(logp: jax.Array, other_logp: jax.Array, mask: jax.Array) -> jax.Array:

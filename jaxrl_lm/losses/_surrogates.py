@@ -11,10 +11,17 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from jaxrl_lm.mdp import episode_ratio, episode_sum, importance_ratio, length_mean, token_mean
-from jaxrl_lm.mdp._ratios import Comparison, is_clipped
-from jaxrl_lm.mdp._reductions import Aggregate
-from jaxrl_lm.mdp._settings import check_range
+from jaxrl_lm.mdp import (
+    Aggregate,
+    Comparison,
+    check_range,
+    episode_ratio,
+    episode_sum,
+    importance_ratio,
+    is_clipped,
+    length_mean,
+    token_mean,
+)
 
 
 def variant(name: str, loss: Callable[..., jax.Array], doc: str, /, **defaults: Any) -> Callable[..., jax.Array]:

@@ -5,10 +5,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 
 from jaxrl_lm.losses._surrogates import clipped_terms, constant, ppo
-from jaxrl_lm.mdp import importance_ratio, kl_k1, token_mean
-from jaxrl_lm.mdp._ratios import is_clipped
-from jaxrl_lm.mdp._reductions import Aggregate, deviations
-from jaxrl_lm.mdp._settings import check_range, share_of
+from jaxrl_lm.mdp import Aggregate, check_range, deviations, importance_ratio, is_clipped, kl_k1, share_of, token_mean
 
 
 def _covariance(logp: jax.Array, advantage: jax.Array, mask: jax.Array) -> jax.Array:

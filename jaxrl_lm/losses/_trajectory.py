@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from jaxrl_lm.mdp import episode_mean, implicit_reward, masked_sum, pair_mean
-from jaxrl_lm.mdp._reductions import gaps
+from jaxrl_lm.mdp import episode_mean, gaps, implicit_reward, masked_sum, pair_mean
 
 
 def _soft_return(logp: jax.Array, ref_logp: jax.Array, reward: jax.Array, mask: jax.Array, beta: float) -> jax.Array:

@@ -7,11 +7,21 @@ from jax.lax import stop_gradient
 from jaxrl_lm.losses._regularizers import success_sft
 from jaxrl_lm.losses._supervised import sft
 from jaxrl_lm.losses._surrogates import ppo, reinforce, variant
-from jaxrl_lm.mdp import implicit_reward, length_mean, masked_sum, next_value, pair_mean, token_mean
-from jaxrl_lm.mdp._kinds import of_kind
-from jaxrl_lm.mdp._reductions import Aggregate, gaps
-from jaxrl_lm.mdp._settings import check_range
-from jaxrl_lm.mdp._turns import ends_turn, starts_turn, turn_sum
+from jaxrl_lm.mdp import (
+    Aggregate,
+    check_range,
+    ends_turn,
+    gaps,
+    implicit_reward,
+    length_mean,
+    masked_sum,
+    next_value,
+    of_kind,
+    pair_mean,
+    starts_turn,
+    token_mean,
+    turn_sum,
+)
 
 bc = variant("bc", sft, "Behaviour cloning: `sft`, which its recipe applies to every episode of a row.")
 filtered_bc = variant("filtered_bc", success_sft, "`bc` on the episodes whose total reward is above `threshold`.")

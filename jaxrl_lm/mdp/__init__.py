@@ -4,11 +4,14 @@ Arrays have the shape `[B, G, T]`: B prompts, G episodes per prompt, T actions. 
 """
 
 from jaxrl_lm.mdp._bellman import bellman_residual, soft_advantage, soft_backup, soft_q, soft_value, td_target
+from jaxrl_lm.mdp._kinds import GREEDY, MISMATCHED, MIXTURE, OWN, REFERENCE, REPLAYED, is_auxiliary, of_kind
 from jaxrl_lm.mdp._ratios import (
+    Comparison,
     decoupled_logp,
     episode_ratio,
     implicit_reward,
     importance_ratio,
+    is_clipped,
     kl_k1,
     kl_k2,
     kl_k3,
@@ -16,17 +19,37 @@ from jaxrl_lm.mdp._ratios import (
     log_odds,
 )
 from jaxrl_lm.mdp._reductions import (
+    Aggregate,
+    any_differ,
     budget_mean,
+    centered,
+    deviations,
     episode_mean,
     episode_sum,
+    gaps,
     group_mean,
     length_mean,
     masked_mean,
     masked_sum,
+    mean_where,
+    over_std,
     pair_mean,
+    real_pairs,
+    spread,
+    standardized,
     token_mean,
+    unit_of,
 )
-from jaxrl_lm.mdp._returns import at_last_action, discounted_returns, lambda_returns, next_value, potential_shaping
+from jaxrl_lm.mdp._returns import (
+    at_last_action,
+    discounted_returns,
+    is_last,
+    lambda_returns,
+    next_value,
+    potential_shaping,
+)
+from jaxrl_lm.mdp._settings import check_range, share_of
+from jaxrl_lm.mdp._turns import ends_turn, starts_turn, turn_sum
 
 __all__ = [
     "at_last_action",

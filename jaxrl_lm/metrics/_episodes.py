@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jaxrl_lm.mdp import (
     episode_mean,
     episode_sum,
+    of_kind,
     token_mean,
 )
-from jaxrl_lm.mdp._kinds import of_kind
 
 
 def episodes(

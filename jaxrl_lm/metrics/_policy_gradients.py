@@ -4,14 +4,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_lm.mdp import (
+    Comparison,
+    deviations,
     group_mean,
     importance_ratio,
+    is_clipped,
     masked_sum,
+    of_kind,
     token_mean,
+    unit_of,
 )
-from jaxrl_lm.mdp._kinds import of_kind
-from jaxrl_lm.mdp._ratios import Comparison, is_clipped
-from jaxrl_lm.mdp._reductions import deviations, unit_of
 
 
 def policy_gradient(

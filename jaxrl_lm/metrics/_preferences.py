@@ -4,14 +4,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_lm.mdp import (
+    OWN,
     at_last_action,
+    ends_turn,
     implicit_reward,
     masked_mean,
     masked_sum,
+    mean_where,
+    real_pairs,
 )
-from jaxrl_lm.mdp._kinds import OWN
-from jaxrl_lm.mdp._reductions import mean_where, real_pairs
-from jaxrl_lm.mdp._turns import ends_turn
 
 
 def _is_positive(x: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ import dataclasses
 import hashlib
 import itertools
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.models._messages import SYSTEM_ROLES, Message, Messages
 from jaxrl_lm.models._template import MARK, Template
 from jaxrl_lm.models._tool_text import with_calls_as_text, with_tool_instructions, without_tool_role

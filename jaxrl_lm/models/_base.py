@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 from typing import Self
 
-from jaxrl_lm._errors import TemporaryError, UserError
+from jaxrl_lm.errors import TemporaryError, UserError
 from jaxrl_lm.models._hub import base_of_adapter, is_on_hub, locate, read_json
 from jaxrl_lm.models._overlay import ADAPTER_CONFIG
 from jaxrl_lm.models._revisions import is_commit, split_revision

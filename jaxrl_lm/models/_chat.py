@@ -5,7 +5,7 @@ Every part of every message is in that text, or a UserError names the part that 
 
 import re
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.models._adapting import QUESTION, adapt, split_system
 from jaxrl_lm.models._messages import Message, Messages, is_prefill
 from jaxrl_lm.models._template import MARK, Template

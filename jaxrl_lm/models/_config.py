@@ -4,7 +4,7 @@ import dataclasses
 import re
 from pathlib import Path
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.models._families import FAMILIES, Json, require, text_part
 from jaxrl_lm.models._hub import read_json
 from jaxrl_lm.models._layers import ACTIVATIONS

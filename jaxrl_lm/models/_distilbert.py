@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.models._config import check_activation
 from jaxrl_lm.models._decoder import Params
 from jaxrl_lm.models._hub import read_json

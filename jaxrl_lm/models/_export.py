@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm._hosts import fetch, on_leader, on_leader_with
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.hosts import fetch, on_leader, on_leader_with
 from jaxrl_lm.models._base import Base
 from jaxrl_lm.models._config import DecoderConfig
 from jaxrl_lm.models._decoder import Params

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxrl_lm._errors import UserError, summarize
+from jaxrl_lm.errors import UserError, summarize
 from jaxrl_lm.models._config import read_decoder_config
 from jaxrl_lm.models._hub import read_json
 from jaxrl_lm.models._overlay import HEAD_MEANINGS
@@ -39,7 +39,7 @@ def as_json(meanings: Meanings) -> dict[str, Any]:
     }
 
 
-def from_json(heads: Mapping[str, Any]) -> Meanings:
+def meanings_from_json(heads: Mapping[str, Any]) -> Meanings:
     return {head: Meaning(tuple(x["losses"]), tuple(x["states"]), x["units"]) for head, x in heads.items()}
 
 
@@ -62,6 +62,6 @@ def read_meanings(folder: Path) -> Meanings:
     if content.get("format_version") != _VERSION:
         raise UserError(f"{path} is not of format version {_VERSION}, the last that this release reads.")
     try:
-        return from_json(content["heads"])
+        return meanings_from_json(content["heads"])
     except (AttributeError, KeyError, TypeError) as error:
         raise UserError(f"{path} must give each head's losses, states and units ({summarize(error)}).") from error

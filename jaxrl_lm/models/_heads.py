@@ -11,8 +11,8 @@ import numpy as np
 import safetensors
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm._hosts import place
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.hosts import place
 from jaxrl_lm.models._config import DecoderConfig, read_decoder_config
 from jaxrl_lm.models._decoder import Params
 from jaxrl_lm.models._precision import einsum

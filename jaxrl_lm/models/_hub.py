@@ -13,8 +13,8 @@ import huggingface_hub
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import tqdm
 
-from jaxrl_lm._errors import TemporaryError, UserError, summarize
-from jaxrl_lm._gcs import as_path, is_remote, list_files, local_copy
+from jaxrl_lm.errors import TemporaryError, UserError, summarize
+from jaxrl_lm.files import as_path, is_remote, list_files, local_copy
 from jaxrl_lm.models._overlay import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, adapted_config, linked_folder
 from jaxrl_lm.models._revisions import pin, retrying, split_revision
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jaxrl_lm._errors import UserError, did_you_mean
+from jaxrl_lm.errors import UserError, did_you_mean
 from jaxrl_lm.models._config import DecoderConfig
 from jaxrl_lm.models._decoder import Params
 from jaxrl_lm.models._layers import LORA_A, LORA_B, LORA_LINK, Link

@@ -10,7 +10,7 @@ from typing import Any
 
 import safetensors
 
-from jaxrl_lm._errors import UserError, summarize
+from jaxrl_lm.errors import UserError, summarize
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 HEAD_MEANINGS = "heads.json"

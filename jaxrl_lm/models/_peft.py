@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.models._base import Base
 from jaxrl_lm.models._config import DecoderConfig, require
 from jaxrl_lm.models._decoder import Params

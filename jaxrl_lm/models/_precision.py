@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 
 
 def parse_dtype(name: str) -> Any:

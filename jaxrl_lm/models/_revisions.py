@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import huggingface_hub
 
-from jaxrl_lm._errors import TemporaryError, is_busy, is_unreachable, say, summarize
+from jaxrl_lm.errors import TemporaryError, is_busy, is_unreachable, say, summarize
 
 T = TypeVar("T")
 

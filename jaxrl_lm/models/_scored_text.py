@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.models._adapting import with_reasoning_as_text
 from jaxrl_lm.models._chat import render_conversation
 from jaxrl_lm.models._messages import Message, Messages, Text, conversation, is_prefill, normal_form

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.models._families import FAMILIES
 from jaxrl_lm.models._hub import read_json
 from jaxrl_lm.models._overlay import ADAPTER_WEIGHTS, WRAPPER

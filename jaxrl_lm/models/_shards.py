@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl_lm import _gcs
-from jaxrl_lm._hosts import gather, is_sharing, on_leader, replicated_piece
+from jaxrl_lm import files
+from jaxrl_lm.hosts import gather, is_sharing, on_leader, replicated_piece
 from jaxrl_lm.models._heads import FILE
 from jaxrl_lm.models._overlay import HEAD_MEANINGS
 from jaxrl_lm.models._tensors import INDEX, write_file
@@ -35,7 +35,7 @@ class Tensor(NamedTuple):
 @contextlib.contextmanager
 def drafted(target: Path) -> Iterator[Path]:
     """A local folder to make and fill, whose files then replace the model in `target`. Others there stay."""
-    if not _gcs.is_remote(target):
+    if not files.is_remote(target):
         yield (draft := target.with_name(f".{target.name}.partial"))
         on_leader(lambda: _move(draft, target))
         return
@@ -57,11 +57,11 @@ def _move(draft: Path, target: Path) -> None:
 
 def _upload(draft: Path, target: Path) -> None:
     for file in _config_last(draft):
-        _gcs.upload(file, target / file.name)
+        files.upload(file, target / file.name)
 
 
 def _remove_model(folder: Path) -> None:
-    with _gcs.explained(folder):
+    with files.explained(folder):
         for pattern in _OF_OLD_WEIGHTS:
             for file in list(folder.glob(pattern)):
                 file.unlink()
@@ -79,33 +79,33 @@ def write_shards(draft: Path, target: Path, tensors: Mapping[str, Tensor], items
     """
     writers, host = _hosts_that_write(draft, target), jax.process_index() if is_sharing() else 0
     sizes = {name: tensor.size for name, tensor in tensors.items()}
-    files = _fill_files(sizes, len(writers))
+    shards = _fill_files(sizes, len(writers))
 
     def write(file: str | None, pieces: dict[str, list[np.ndarray]]) -> None:
         if file is None:
             return
-        arrays = {name: np.ascontiguousarray(tensors[name].make(pieces.pop(name))) for name in files[file]}
+        arrays = {name: np.ascontiguousarray(tensors[name].make(pieces.pop(name))) for name in shards[file]}
         write_file(draft / file, arrays, {"format": "pt"})
-        if _gcs.is_remote(target):
-            _gcs.upload(draft / file, target / file)
+        if files.is_remote(target):
+            files.upload(draft / file, target / file)
             (draft / file).unlink()
 
-    for first in range(0, len(files), len(writers)):
-        turn, own = dict(zip(writers, list(files)[first:], strict=False)), {}
+    for first in range(0, len(shards), len(writers)):
+        turn, own = dict(zip(writers, list(shards)[first:], strict=False)), {}
         for writer, file in turn.items():
-            for name in files[file]:
+            for name in shards[file]:
                 own[name] = [_to_writer(*piece, writer == host) for piece in tensors[name].pieces]
         gather(functools.partial(write, turn.get(host), own))
 
-    if always_index or len(files) > 1:
-        places = {name: file for file, names in files.items() for name in names}
+    if always_index or len(shards) > 1:
+        places = {name: file for file, names in shards.items() for name in names}
         index = {"metadata": {"total_size": itemsize * sum(sizes.values())}, "weight_map": places}
         on_leader(lambda: (draft / INDEX).write_text(json.dumps(index, indent=2)))
 
 
 def _hosts_that_write(draft: Path, target: Path) -> list[int]:
     """All for a bucket. Otherwise those that find a file which the first has just made, as paths prove nothing."""
-    if _gcs.is_remote(target) or not is_sharing():
+    if files.is_remote(target) or not is_sharing():
         return list(range(jax.process_count() if is_sharing() else 1))
     token = draft / on_leader(lambda: f".shared-{uuid.uuid4().hex}")
     on_leader(token.touch)

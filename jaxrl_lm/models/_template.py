@@ -12,7 +12,7 @@ from typing import Any
 
 import jinja2
 
-from jaxrl_lm._errors import UserError, summarize
+from jaxrl_lm.errors import UserError, summarize
 from jaxrl_lm.models._messages import Message, Messages, Tools, strings
 
 MARK = uuid.uuid4().hex  # Stands for a text while a template is rendered. No other text can hold it.

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxrl_lm._errors import UserError, summarize
+from jaxrl_lm.errors import UserError, summarize
 from jaxrl_lm.models._hub import read_json
 from jaxrl_lm.models._overlay import ADAPTER_FILES
 

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.models._adapting import QUESTION
 from jaxrl_lm.models._chat import REWRITES, render_after_reply, render_closing, render_prompt, render_turn
 from jaxrl_lm.models._hub import read_json

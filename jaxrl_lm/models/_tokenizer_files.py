@@ -8,7 +8,7 @@ from typing import Any
 import sentencepiece
 import tokenizers
 
-from jaxrl_lm._errors import UserError, summarize
+from jaxrl_lm.errors import UserError, summarize
 from jaxrl_lm.models._hub import read_json
 from jaxrl_lm.models._tokenizer_specs import keeping_leading_space
 

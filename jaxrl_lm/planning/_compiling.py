@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 
-from jaxrl_lm._errors import UserError, summarize
+from jaxrl_lm.errors import UserError, summarize
 from jaxrl_lm.planning._collectives import Collective, collectives
 from jaxrl_lm.planning._program import Program
-from jaxrl_lm.runtime._memory import bytes_per_device
+from jaxrl_lm.runtime import bytes_per_device
 
 # The ways in which versions of libtpu say how much a program asked for.
 _ASKED = re.compile(

@@ -5,8 +5,8 @@ from typing import Any
 
 from jax.experimental import topologies
 
-from jaxrl_lm._accelerators import Card, Gpu, gpu_share
-from jaxrl_lm._errors import UserError, summarize
+from jaxrl_lm.accelerators import Card, Gpu, gpu_share
+from jaxrl_lm.errors import UserError, summarize
 
 # The plugin would otherwise look for a driver, and for libraries that only running needs.
 ENVIRONMENT = {"JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}

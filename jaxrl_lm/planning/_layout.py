@@ -9,9 +9,8 @@ from jaxrl_lm.planning._program import Program
 from jaxrl_lm.planning._sampling import engines, sampling_programs, scoring_program
 from jaxrl_lm.planning._stand_ins import plan_from_shapes
 from jaxrl_lm.planning._training import Step
-from jaxrl_lm.runtime._mesh import row_shards
-from jaxrl_lm.training._fitting import reward_models
-from jaxrl_lm.training._step import Trainer
+from jaxrl_lm.runtime import row_shards
+from jaxrl_lm.training import Trainer, reward_models
 
 
 class Layout:

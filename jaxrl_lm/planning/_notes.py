@@ -6,10 +6,9 @@ from collections.abc import Iterator
 import jax
 from ml_collections import ConfigDict
 
-from jaxrl_lm._accelerators import Gpu, Tpu, gpu_share
+from jaxrl_lm.accelerators import Gpu, Tpu, gpu_share
 from jaxrl_lm.planning._layout import Layout
-from jaxrl_lm.runtime._memory import GIB
-from jaxrl_lm.runtime._mesh import row_shards
+from jaxrl_lm.runtime import GIB, row_shards
 
 
 def notes(layout: Layout, given: ConfigDict, machine: Tpu | Gpu, slices: int) -> Iterator[str]:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxrl_lm.planning._work import Work
-from jaxrl_lm.training._advice import Kind
+from jaxrl_lm.training import Kind
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,20 +5,17 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxrl_lm._accelerators import Gpu, Rates, Tpu
-from jaxrl_lm._errors import say
+from jaxrl_lm.accelerators import Gpu, Rates, Tpu
+from jaxrl_lm.errors import say
 from jaxrl_lm.planning import _cuda, _topology
 from jaxrl_lm.planning._compiling import Compiled, compile_program
 from jaxrl_lm.planning._layout import Layout
 from jaxrl_lm.planning._notes import notes
 from jaxrl_lm.planning._roofline import seconds
 from jaxrl_lm.planning._sampling import Sampling
-from jaxrl_lm.runtime import _attention
-from jaxrl_lm.runtime._memory import GIB, bytes_per_device
-from jaxrl_lm.runtime._mesh import describe_mesh, row_shards
+from jaxrl_lm.runtime import GIB, bytes_per_device, choose_kernel, describe_mesh, row_shards
 from jaxrl_lm.sampling import sizes_for
-from jaxrl_lm.training._advice import remedies
-from jaxrl_lm.training._fitting import is_mesh_free
+from jaxrl_lm.training import is_mesh_free, remedies
 
 
 def plan_on(config: ConfigDict, machine: Tpu | Gpu, slices: int) -> dict[str, Any]:
@@ -32,9 +29,7 @@ def plan_on(config: ConfigDict, machine: Tpu | Gpu, slices: int) -> dict[str, An
 
     plan, rates = layout.plan, machine.rates
     decoder = plan.policy.decoder
-    kernel = _attention.choose_kernel(
-        devices[0].platform, layout.step.bucket.length, decoder.dtype, decoder.config.head_dim
-    )
+    kernel = choose_kernel(devices[0].platform, layout.step.bucket.length, decoder.dtype, decoder.config.head_dim)
     fits = all(x.fits for x in compiled)
     step_seconds = sum(x.program.runs * max(seconds(x, rates).values()) for x in compiled)
     speed = layout.step.tokens / step_seconds / (machine.chips * slices)

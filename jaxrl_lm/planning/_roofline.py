@@ -1,6 +1,6 @@
 """How long a program must take at the chip's published peak rates. A real one takes longer."""
 
-from jaxrl_lm._accelerators import Rates
+from jaxrl_lm.accelerators import Rates
 from jaxrl_lm.planning._compiling import Compiled
 
 

@@ -5,18 +5,13 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxrl_lm.models._decoder import Params
+from jaxrl_lm.models import Params
 from jaxrl_lm.planning import _work
 from jaxrl_lm.planning._program import Program
-from jaxrl_lm.runtime._mesh import row_shards
-from jaxrl_lm.runtime._model import Model
-from jaxrl_lm.runtime._packing import abstract_batch
-from jaxrl_lm.runtime._reading import reading_bucket
-from jaxrl_lm.runtime._readouts import outermost_readouts
+from jaxrl_lm.runtime import Model, abstract_batch, outermost_readouts, reading_bucket, row_shards
 from jaxrl_lm.sampling import Calls, Engine, Layout, for_sampling, pages_for, share_memory, sizes_for
 from jaxrl_lm.search import Mixture
-from jaxrl_lm.training._arrays import POLICY
-from jaxrl_lm.training._plan import Plan
+from jaxrl_lm.training import POLICY, Plan
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,21 +6,22 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm.data._examples import Example
-from jaxrl_lm.data._order import Order
-from jaxrl_lm.data._table import Row, Table
-from jaxrl_lm.models._scoring import PREFERENCE
+from jaxrl_lm.config import MODEL_OPTIONS, REQUIRED, flatten, make_config, resolve, sections
+from jaxrl_lm.data import Example, Order, Row, Table
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.models import PREFERENCE
 from jaxrl_lm.recipes import get_config
-from jaxrl_lm.runtime._episodes import Group, Trajectory
-from jaxrl_lm.training._dataset import Dataset
-from jaxrl_lm.training._fitting import choose_fit
-from jaxrl_lm.training._method import Streams
-from jaxrl_lm.training._plan import Plan, complete_plan, settle_streams
-from jaxrl_lm.training._policy import describe_policy
-from jaxrl_lm.training._rewards import use_of_model
-from jaxrl_lm.training.config._keys_reward import MODEL_OPTIONS, sections
-from jaxrl_lm.training.config._resolve import REQUIRED, flatten, make_config, resolve
+from jaxrl_lm.runtime import Trajectory, TrajectoryGroup
+from jaxrl_lm.training import (
+    Dataset,
+    Plan,
+    Streams,
+    choose_fit,
+    complete_plan,
+    describe_policy,
+    settle_streams,
+    use_of_model,
+)
 
 
 def resolve_without_data(recipe: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any]) -> ConfigDict:
@@ -68,7 +69,9 @@ def _longest_rows(config: ConfigDict, streams: Streams, column_shape: tuple[int,
     episodes = [Trajectory([g] * actions, [0] * actions) for g in range(config.group_size)]
 
     def example(number: int, prompt_length: int) -> Example:
-        group = Group([number] * prompt_length, episodes if prompt_length == 1 and config.source == "data" else ())
+        group = TrajectoryGroup(
+            [number] * prompt_length, episodes if prompt_length == 1 and config.source == "data" else ()
+        )
         return Example(Row(number, "", [], {}), group, False)
 
     count = max(config.batch_size, 2)  # Mismatched episodes need two prompts.

@@ -11,8 +11,8 @@ from typing import Any
 
 from jax.experimental import topologies
 
-from jaxrl_lm._accelerators import Gpu, Tpu
-from jaxrl_lm._errors import UserError, summarize
+from jaxrl_lm.accelerators import Gpu, Tpu
+from jaxrl_lm.errors import UserError, summarize
 from jaxrl_lm.launch._libtpu import LIBTPU_INIT_ARGS
 from jaxrl_lm.planning import _cuda
 

@@ -8,19 +8,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_lm.models._lora import trainable
+from jaxrl_lm.models import trainable
 from jaxrl_lm.planning import _work
 from jaxrl_lm.planning._program import Program, copies
-from jaxrl_lm.runtime._filling import fill
-from jaxrl_lm.runtime._memory import bytes_per_device
-from jaxrl_lm.runtime._mesh import replicated, with_shardings
-from jaxrl_lm.runtime._microbatches import Packed
-from jaxrl_lm.runtime._packing import abstract_batch
-from jaxrl_lm.runtime._readouts import READOUTS, outermost_readouts
-from jaxrl_lm.runtime._trees import outline
-from jaxrl_lm.training._arrays import POLICY, array_names, by_role
-from jaxrl_lm.training._learner import STREAM_WEIGHT
-from jaxrl_lm.training._step import Trainer
+from jaxrl_lm.runtime import (
+    READOUTS,
+    Packed,
+    abstract_batch,
+    bytes_per_device,
+    fill,
+    outermost_readouts,
+    outline,
+    replicated,
+    with_shardings,
+)
+from jaxrl_lm.training import POLICY, STREAM_WEIGHT, Trainer, array_names, by_role
 
 
 class Step:

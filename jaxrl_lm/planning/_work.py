@@ -4,10 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl_lm.runtime._flops import attention_flops, layer_weights, output_weights
-from jaxrl_lm.runtime._mesh import row_shards
-from jaxrl_lm.runtime._model import Model
-from jaxrl_lm.runtime._packing import Bucket
+from jaxrl_lm.runtime import Bucket, Model, attention_flops, layer_weights, output_weights, row_shards
 from jaxrl_lm.sampling import page_bytes, sizes_for
 
 

@@ -9,10 +9,9 @@ from collections.abc import Mapping
 
 from ml_collections import ConfigDict
 
-from jaxrl_lm._errors import UserError, describe_failure, did_you_mean
+from jaxrl_lm.config import DefaultRate, flatten, load_function, make_config
+from jaxrl_lm.errors import UserError, describe_failure, did_you_mean
 from jaxrl_lm.recipes._parts import Settings
-from jaxrl_lm.training.config._functions import load_function
-from jaxrl_lm.training.config._resolve import DefaultRate, flatten, make_config
 
 
 @functools.cache

@@ -1,8 +1,8 @@
 """Recipes for episodes of several turns: played in an environment, or logged."""
 
+from jaxrl_lm.config import REQUIRED
 from jaxrl_lm.recipes._parts import CRITIC, Settings, offline, online
 from jaxrl_lm.recipes._policy_gradient import ACTOR_CRITIC, GROUPS, TWICE, kl_penalty, policy_gradient
-from jaxrl_lm.training.config._resolve import REQUIRED
 
 _CLONING: Settings = {"optimizer.learning_rate": 2e-5}
 _POAD: Settings = {

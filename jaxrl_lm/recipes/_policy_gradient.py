@@ -3,8 +3,8 @@
 The chain of rewards has fixed places: `reward_1` for the outcome, `reward_2` for dense rewards, `reward_3` for the KL.
 """
 
+from jaxrl_lm.config import REQUIRED
 from jaxrl_lm.recipes._parts import CRITIC, Settings, offline, online
-from jaxrl_lm.training.config._resolve import REQUIRED
 
 
 def policy_gradient(loss: str, advantage: str, changes: Settings | None = None) -> Settings:

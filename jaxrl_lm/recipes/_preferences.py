@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from jaxrl_lm.config import REQUIRED, SameAs
 from jaxrl_lm.recipes._parts import offline, online
-from jaxrl_lm.training.config._resolve import REQUIRED, SameAs
 
 _PAIR: dict[str, Any] = {"group_size": 2, "metrics.pairs.fn": "jaxrl_lm.metrics:pairs"}
 _LIST: dict[str, Any] = {"metrics.pairs.fn": "jaxrl_lm.metrics:pairs"}

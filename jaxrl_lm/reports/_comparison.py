@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxrl_lm._errors import UserError, did_you_mean
-from jaxrl_lm._files import write_atomically
+from jaxrl_lm.errors import UserError, did_you_mean
+from jaxrl_lm.files import write_atomically
 from jaxrl_lm.reports._curves import MAX_POINTS, bands, in_order, palette
 from jaxrl_lm.reports._groups import Seeds, by_experiment, summary
 from jaxrl_lm.reports._pages import render
 from jaxrl_lm.reports._tables import as_cells, as_csv, as_latex
-from jaxrl_lm.training._folder import RunFolder
+from jaxrl_lm.training import RunFolder
 
 _HEADLINES = ("reward", "kl", "accuracy", "loss")
 

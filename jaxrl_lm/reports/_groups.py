@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm.data._order import digest
+from jaxrl_lm.config import flatten, may_change
+from jaxrl_lm.data import digest
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.estimators import confidence_interval
-from jaxrl_lm.training._folder import RunFolder, read_records
-from jaxrl_lm.training.config._keys import may_change
-from jaxrl_lm.training.config._resolve import flatten
+from jaxrl_lm.training import RunFolder, read_records
 
 Log = Mapping[int, Mapping[str, Any]]  # By step.
 _SEED = re.compile(r",seed=\d+$|[_-]?seed[=_-]?\d+(?!.*,seed=)")  # In a folder's name, from a sweep or by hand.

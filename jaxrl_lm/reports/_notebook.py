@@ -4,8 +4,8 @@ import dataclasses
 import html
 import os
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm._gcs import as_path
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.files import as_path
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from jaxrl_lm.config import flatten
 from jaxrl_lm.reports._curves import curves, in_order
-from jaxrl_lm.training._folder import RunFolder, read_records
-from jaxrl_lm.training.config._resolve import flatten
+from jaxrl_lm.training import RunFolder, read_records
 
 
 def run_page(folder: RunFolder) -> str:

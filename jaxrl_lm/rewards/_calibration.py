@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxrl_lm.mdp import masked_sum
-from jaxrl_lm.mdp._reductions import mean_where, unit_of
-from jaxrl_lm.mdp._settings import check_range
+from jaxrl_lm.mdp import check_range, masked_sum, mean_where, unit_of
 from jaxrl_lm.rewards._outcomes import on_last_action, own_samples
 
 

@@ -5,8 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm.mdp import at_last_action, masked_sum
-from jaxrl_lm.mdp._settings import check_range
+from jaxrl_lm.mdp import at_last_action, check_range, masked_sum
 from jaxrl_lm.rewards._outcomes import on_last_action, scaled
 
 _NEVER = jnp.iinfo(jnp.int32).max

@@ -3,8 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm.mdp import implicit_reward
-from jaxrl_lm.mdp._settings import check_range
+from jaxrl_lm.mdp import check_range, implicit_reward
 
 
 def dpo_credit(

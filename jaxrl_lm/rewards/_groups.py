@@ -7,9 +7,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm.mdp import masked_mean, masked_sum
-from jaxrl_lm.mdp._reductions import any_differ, gaps, real_pairs, standardized
-from jaxrl_lm.mdp._settings import check_range
+from jaxrl_lm.mdp import any_differ, check_range, gaps, masked_mean, masked_sum, real_pairs, standardized
 from jaxrl_lm.rewards._outcomes import on_last_action, scaled
 
 

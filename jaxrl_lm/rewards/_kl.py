@@ -6,10 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxrl_lm.mdp import kl_k1, masked_sum
-from jaxrl_lm.mdp._ratios import Comparison
-from jaxrl_lm.mdp._reductions import mean_where
-from jaxrl_lm.mdp._settings import check_range
+from jaxrl_lm.mdp import Comparison, check_range, kl_k1, masked_sum, mean_where
 from jaxrl_lm.rewards._outcomes import own_samples
 
 _MAX_ERROR = 0.2

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm.mdp._reductions import mean_where, standardized
-from jaxrl_lm.mdp._settings import check_range
+from jaxrl_lm.mdp import check_range, mean_where, standardized
 from jaxrl_lm.rewards._outcomes import on_last_action, own_samples
 
 Weights = float | Sequence[float] | None

@@ -3,8 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm.mdp._kinds import OWN
-from jaxrl_lm.mdp._returns import is_last
+from jaxrl_lm.mdp import OWN, is_last
 
 
 def on_last_action(outcome: jax.Array, mask: jax.Array) -> jax.Array:

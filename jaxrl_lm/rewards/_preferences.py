@@ -3,8 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm.mdp import masked_sum
-from jaxrl_lm.mdp._reductions import gaps, real_pairs
+from jaxrl_lm.mdp import gaps, masked_sum, real_pairs
 
 
 def bradley_terry(reward: jax.Array, mask: jax.Array, *, scale: float = 1.0) -> jax.Array:

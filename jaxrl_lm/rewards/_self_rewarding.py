@@ -3,8 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm.mdp import implicit_reward, masked_sum
-from jaxrl_lm.mdp._reductions import gaps, mean_where, real_pairs
+from jaxrl_lm.mdp import gaps, implicit_reward, masked_sum, mean_where, real_pairs
 
 
 def self_reward(previous_logp: jax.Array, ref_logp: jax.Array, mask: jax.Array) -> jax.Array:

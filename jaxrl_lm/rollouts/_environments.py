@@ -8,12 +8,21 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm.data._messages import template_kwargs
-from jaxrl_lm.envs._instances import Instance, Maker, instances
-from jaxrl_lm.envs._interface import Opening, Outcome, Problem, as_problem
-from jaxrl_lm.envs._transcript import History, Writer, as_messages
-from jaxrl_lm.models._messages import Messages
+from jaxrl_lm.data import template_kwargs
+from jaxrl_lm.envs import (
+    History,
+    Instance,
+    Maker,
+    Opening,
+    Outcome,
+    Problem,
+    Writer,
+    as_messages,
+    as_problem,
+    instances,
+)
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.models import Messages
 from jaxrl_lm.rollouts._episode import Episode, Group
 from jaxrl_lm.rollouts._lm import LM
 from jaxrl_lm.rollouts._row import Row

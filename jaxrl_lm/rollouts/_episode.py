@@ -10,11 +10,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm.models._messages import Messages, Text
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.models import Messages, Text
 from jaxrl_lm.rollouts._row import Codec, Context, Row, handed_out, taken_in
-from jaxrl_lm.runtime._episodes import Ids, Trajectory, joined
-from jaxrl_lm.runtime._readouts import READOUTS
+from jaxrl_lm.runtime import READOUTS, Ids, Trajectory, joined
 
 Values: TypeAlias = float | np.ndarray  # For a whole episode, or for each of its actions.
 Origin: TypeAlias = tuple[str, float, int]  # A role, a temperature and a step.

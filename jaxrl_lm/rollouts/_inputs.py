@@ -7,11 +7,10 @@ from typing import Any
 
 import jax
 
-from jaxrl_lm.judges._panel import Panel
-from jaxrl_lm.judges._services import Progress
+from jaxrl_lm.judges import Panel, Progress
 from jaxrl_lm.rollouts._lm import Defaults
 from jaxrl_lm.rollouts._row import Codec, Row
-from jaxrl_lm.runtime._model import Model
+from jaxrl_lm.runtime import Model
 
 
 @dataclasses.dataclass(frozen=True)

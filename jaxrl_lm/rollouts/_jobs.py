@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import jax
 import numpy as np
 
-from jaxrl_lm._errors import UserError, describe_failure, summarize
+from jaxrl_lm.errors import UserError, describe_failure, summarize
 from jaxrl_lm.rollouts._episode import Group
 from jaxrl_lm.rollouts._lm import LM, Defaults
 from jaxrl_lm.rollouts._program import Program

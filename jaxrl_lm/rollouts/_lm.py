@@ -9,16 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxrl_lm._errors import UserError, did_you_mean
-from jaxrl_lm.models._tokenizer import Tokenizer
+from jaxrl_lm.errors import UserError, did_you_mean
+from jaxrl_lm.models import Tokenizer
 from jaxrl_lm.rollouts._episode import Episode, Group
 from jaxrl_lm.rollouts._padding import as_trajectories
 from jaxrl_lm.rollouts._program import Program, as_groups
 from jaxrl_lm.rollouts._randomness import at_place, current_place, derive
 from jaxrl_lm.rollouts._row import Codec, Context, Row
-from jaxrl_lm.runtime._episodes import Trajectory
-from jaxrl_lm.runtime._history import whole_episode
-from jaxrl_lm.runtime._readouts import READOUTS
+from jaxrl_lm.runtime import READOUTS, Trajectory, whole_episode
 from jaxrl_lm.sampling import Request
 
 if TYPE_CHECKING:

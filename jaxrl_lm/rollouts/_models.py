@@ -9,14 +9,12 @@ import importlib
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from jaxrl_lm._errors import UserError, did_you_mean
+from jaxrl_lm.errors import UserError, did_you_mean
 from jaxrl_lm.rollouts._inputs import Inputs, Settings, make_codecs
 from jaxrl_lm.rollouts._lm import as_tuple
 from jaxrl_lm.rollouts._program import Program
 from jaxrl_lm.rollouts._row import Codec
-from jaxrl_lm.runtime._buckets import longest_path
-from jaxrl_lm.runtime._episodes import Group, Trajectory
-from jaxrl_lm.runtime._reading import read_groups
+from jaxrl_lm.runtime import Trajectory, TrajectoryGroup, longest_path, read_groups
 from jaxrl_lm.sampling import Engine, Request, Sample, default_memory, share_memory
 
 
@@ -82,7 +80,7 @@ class Models:
     def max_length_of(self, role: str) -> int:
         return min(self._settings.max_length, self._models[role].decoder.config.context_length)
 
-    def check_length(self, groups: Sequence[Group], role: str) -> None:
+    def check_length(self, groups: Sequence[TrajectoryGroup], role: str) -> None:
         if (longest := longest_path(groups)) > (limit := self.max_length_of(role)):
             raise UserError(f"An episode has {longest} tokens with its context, more than {limit}. Raise max_length.")
 
@@ -117,7 +115,9 @@ class Models:
     def read(self, topic: tuple[str, tuple[str, ...]], payloads: Sequence[Any]) -> Sequence[Any]:
         """Each payload lists groups, as a prompt and the fields of its trajectories."""
         role, names = topic
-        calls = [[Group(prompt, [Trajectory(**x) for x in own]) for prompt, own in payload] for payload in payloads]
+        calls = [
+            [TrajectoryGroup(prompt, [Trajectory(**x) for x in own]) for prompt, own in payload] for payload in payloads
+        ]
         return read_groups(self._models[role], calls, names, self._settings.temperature)
 
     def judge(self, place: int, payloads: Sequence[Mapping[str, list[Any]]]) -> Sequence[Any]:

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.rollouts._episode import Episode, Group
-from jaxrl_lm.runtime import _episodes
-from jaxrl_lm.runtime._episodes import Trajectory
+from jaxrl_lm.runtime import Trajectory, TrajectoryGroup
 
 Shape = tuple[int, int, int]
 
@@ -53,10 +52,10 @@ def shape_of(groups: Sequence[Sequence[Episode]]) -> Shape:
     return len(groups), max(map(len, groups), default=0), longest
 
 
-def as_trajectories(group: Sequence[Episode]) -> _episodes.Group:
+def as_trajectories(group: Sequence[Episode]) -> TrajectoryGroup:
     """A group as it is packed. Episodes whose context is not the first one's bring their own."""
     prompt = next((x._prompt_ids for x in group if x._prompt_ids), (0,))
-    return _episodes.Group(prompt, [_trajectory(x, prompt) for x in group])
+    return TrajectoryGroup(prompt, [_trajectory(x, prompt) for x in group])
 
 
 def _trajectory(episode: Episode, prompt: tuple[int, ...]) -> Trajectory:

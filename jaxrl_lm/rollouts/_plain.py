@@ -13,11 +13,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm._hosts import decode, encode
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.hosts import decode, encode
 from jaxrl_lm.rollouts._episode import Episode, Group, Score
 from jaxrl_lm.rollouts._row import Codec, Row
-from jaxrl_lm.runtime._episodes import Trajectory
+from jaxrl_lm.runtime import Trajectory
 
 _RECORDS: dict[str, Any] = {"episode": Episode, "row": Row, "score": Score, "trajectory": Trajectory}
 _FIELDS = {record: [field.name for field in dataclasses.fields(record)] for record in _RECORDS.values()}

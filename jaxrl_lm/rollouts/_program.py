@@ -8,9 +8,9 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from jaxrl_lm._errors import UserError, did_you_mean, is_library
-from jaxrl_lm._signatures import EMPTY, split_signature
+from jaxrl_lm.errors import UserError, did_you_mean, is_library
 from jaxrl_lm.rollouts._episode import Episode, Group
+from jaxrl_lm.signatures import EMPTY, split_signature
 
 INPUTS = ("row", "rows", "lm", "step", "rng", "held_out", "state", "memory")
 

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 
 Key = tuple[int, int]  # The data of a threefry key.
 _AT_ONCE = 64

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from jaxrl_lm._errors import UserError, did_you_mean
-from jaxrl_lm.data._messages import as_text, tokenizer_for
-from jaxrl_lm.judges._texts import prompt_text
-from jaxrl_lm.models._messages import Text
-from jaxrl_lm.models._tokenizer import Tokenizer
+from jaxrl_lm.data import as_text, tokenizer_for
+from jaxrl_lm.errors import UserError, did_you_mean
+from jaxrl_lm.judges import prompt_text
+from jaxrl_lm.models import Text, Tokenizer
 
 if TYPE_CHECKING:
     from jaxrl_lm.rollouts._episode import Episode

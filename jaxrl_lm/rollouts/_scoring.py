@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm._waiting import drain, in_background, settle
-from jaxrl_lm.judges._panel import FIRST_WINS, Panel, Response, Verdict
-from jaxrl_lm.judges._services import Dispatch, Progress, Services
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.judges import FIRST_WINS, Dispatch, Panel, Progress, Response, Services, Verdict
 from jaxrl_lm.rollouts._episode import Episode, Score
 from jaxrl_lm.rollouts._log import Log, mean
 from jaxrl_lm.rollouts._row import Codec
+from jaxrl_lm.timeouts import drain, in_background, settle
 
 
 class _Call(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.rollouts._episode import Episode, Group
 from jaxrl_lm.rollouts._lm import LM
 from jaxrl_lm.rollouts._padding import best_first

@@ -20,10 +20,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm._hosts import gather, handed_over, is_sharing, own_share
-from jaxrl_lm._waiting import abandon, drain, event_loop, in_background, settle
-from jaxrl_lm.judges._function import RewardFunction
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.hosts import gather, handed_over, is_sharing, own_share
+from jaxrl_lm.judges import RewardFunction
 from jaxrl_lm.rollouts._episode import Group
 from jaxrl_lm.rollouts._inputs import Inputs, Settings
 from jaxrl_lm.rollouts._jobs import Job
@@ -36,8 +35,9 @@ from jaxrl_lm.rollouts._randomness import Key, as_key, make_task, row_keys
 from jaxrl_lm.rollouts._row import Row
 from jaxrl_lm.rollouts._scoring import Scorer
 from jaxrl_lm.rollouts._state import Change, merge
-from jaxrl_lm.runtime import _episodes
+from jaxrl_lm.runtime import TrajectoryGroup
 from jaxrl_lm.sampling import Request, Sample
+from jaxrl_lm.timeouts import abandon, drain, event_loop, in_background, settle
 
 _SETTLING_PASSES = 32  # Of the event loop, in which programs turn a tick's results into their next requests.
 _SETTLING_SECONDS = 1.0  # The driver waits no longer for a program that blocks the loop.
@@ -110,7 +110,7 @@ class Session:
         topic = self.models.sampling_topic(role, guide, critic, request.max_new_tokens)
         return self._send("sample", topic, vars(request))
 
-    def read(self, groups: Sequence[_episodes.Group], role: str, names: Sequence[str]) -> Future[Any]:
+    def read(self, groups: Sequence[TrajectoryGroup], role: str, names: Sequence[str]) -> Future[Any]:
         plain = [(group.prompt, [vars(x) for x in group.episodes]) for group in groups]
         return self._send("read", (role, tuple(names)), plain)
 

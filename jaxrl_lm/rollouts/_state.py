@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.rollouts._episode import Episode, Group
 from jaxrl_lm.rollouts._plain import check_is_plain, raw_items, to_bytes
 from jaxrl_lm.rollouts._row import Row

@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxrl_lm._errors import say
-from jaxrl_lm._hosts import is_alone
-from jaxrl_lm.models._decoder import Decoder
-from jaxrl_lm.models._layers import attention
+from jaxrl_lm.errors import say
+from jaxrl_lm.hosts import is_alone
+from jaxrl_lm.models import Decoder, attention
 from jaxrl_lm.runtime._attention_blockwise import Blockwise
 from jaxrl_lm.runtime._attention_fused import LARGEST_HEAD, Fused
 from jaxrl_lm.runtime._attention_mask import TreeMask

@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_lm.models._layers import soft_cap
-from jaxrl_lm.models._precision import einsum
+from jaxrl_lm.models import einsum, soft_cap
 from jaxrl_lm.runtime._attention_mask import TreeMask
 
 _HIDDEN = -1e30

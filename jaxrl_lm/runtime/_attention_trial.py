@@ -14,10 +14,9 @@ import jax.numpy as jnp
 import jaxlib.version
 import numpy as np
 
-from jaxrl_lm._errors import summarize
-from jaxrl_lm._files import write_atomically
-from jaxrl_lm._gcs import cache_folder
-from jaxrl_lm._hosts import gather, handed_over, in_step
+from jaxrl_lm.errors import summarize
+from jaxrl_lm.files import cache_folder, write_atomically
+from jaxrl_lm.hosts import gather, handed_over, in_step
 
 # The inputs are exact in bfloat16, so a kernel rounds only the weights and their cotangents, each by up to 2**-8.
 # That leaves errors of under half of this. One token too many in a mask gives several times as much.

@@ -6,7 +6,7 @@ from statistics import median_low
 
 from jax.sharding import Mesh
 
-from jaxrl_lm.runtime._episodes import Group
+from jaxrl_lm.runtime._episodes import TrajectoryGroup
 from jaxrl_lm.runtime._filling import Buckets, fill
 from jaxrl_lm.runtime._mesh import on_cpu, round_up, row_shards
 from jaxrl_lm.runtime._packing import Bucket
@@ -27,17 +27,17 @@ _SHAPE_COST = 0.1  # The share of a run's cost that each further shape must save
 _FULL_ROW = 4  # An accelerator's rows need be no longer than this many of the longest paths to be well filled.
 
 
-def largest_tree(groups: Iterable[Group]) -> int:
+def largest_tree(groups: Iterable[TrajectoryGroup]) -> int:
     return max((outline(group).size for group in groups), default=0) or 1
 
 
-def longest_path(groups: Iterable[Group]) -> int:
+def longest_path(groups: Iterable[TrajectoryGroup]) -> int:
     """The shortest row into which the groups can be packed."""
     return max((path.size for group in groups for path in find_paths(group)[0]), default=1)
 
 
 def choose_buckets(
-    typical: Callable[[], Iterable[Sequence[Group]]],
+    typical: Callable[[], Iterable[Sequence[TrajectoryGroup]]],
     mesh: Mesh,
     *,
     longest: int,

@@ -23,9 +23,9 @@ import numpy as np
 from jax._src import cache_key
 from jax._src import compilation_cache as jax_cache
 
-from jaxrl_lm._errors import UserError, say, summarize
-from jaxrl_lm._gcs import cache_folder
-from jaxrl_lm._hosts import gather, is_leader, is_sharing, on_leader
+from jaxrl_lm.errors import UserError, say, summarize
+from jaxrl_lm.files import cache_folder
+from jaxrl_lm.hosts import gather, is_leader, is_sharing, on_leader
 
 SECRET = "JAXRL_LM_CACHE_SECRET"  # The variable that holds what programs are signed with.
 _SHORTEST_SECRET = 32

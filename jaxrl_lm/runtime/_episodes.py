@@ -77,14 +77,14 @@ class Trajectory:
 
 
 @dataclasses.dataclass(frozen=True)
-class Group:
+class TrajectoryGroup:
     """A prompt of at least one token, and its episodes. Episodes without actions are filler."""
 
     prompt: Sequence[int]
     episodes: Sequence[Trajectory] = ()
 
 
-def describe(groups: Sequence[Group], shape: tuple[int, int, int]) -> dict[str, np.ndarray]:
+def describe(groups: Sequence[TrajectoryGroup], shape: tuple[int, int, int]) -> dict[str, np.ndarray]:
     """The arrays `mask`, `turn` and `terminated`, padded with filler to the `[B, G, T]` of `shape`."""
     mask, turn, terminated = np.zeros(shape, bool), np.zeros(shape, np.int32), np.ones(shape[:2], bool)
     for b, group in enumerate(groups):

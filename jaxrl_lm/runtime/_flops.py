@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxrl_lm.models._heads import Q_HEADS
+from jaxrl_lm.models import Q_HEADS
 from jaxrl_lm.runtime._model import Model
 
 

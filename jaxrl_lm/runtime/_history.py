@@ -11,8 +11,7 @@ import itertools
 import json
 from collections.abc import Sequence
 
-from jaxrl_lm.models._messages import SYSTEM_ROLES, Messages, Text, is_trained
-from jaxrl_lm.models._tokenizer import Tokenizer
+from jaxrl_lm.models import SYSTEM_ROLES, Messages, Text, Tokenizer, is_trained
 from jaxrl_lm.runtime._episodes import Trajectory
 
 

@@ -12,10 +12,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl_lm._accelerators import GPUS_PER_NODE
-from jaxrl_lm._errors import UserError
-from jaxrl_lm._hosts import gather
-from jaxrl_lm.models._config import DecoderConfig
+from jaxrl_lm.accelerators import GPUS_PER_NODE
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.hosts import gather
+from jaxrl_lm.models import DecoderConfig
 from jaxrl_lm.runtime._flops import layer_weights, output_weights
 from jaxrl_lm.runtime._mesh import count_slices, make_mesh
 from jaxrl_lm.runtime._model import Model

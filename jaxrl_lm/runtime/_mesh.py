@@ -9,9 +9,8 @@ import jax
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxrl_lm._errors import UserError, say
-from jaxrl_lm.models._decoder import Params, param_axes
-from jaxrl_lm.models._precision import standing_for
+from jaxrl_lm.errors import UserError, say
+from jaxrl_lm.models import Params, param_axes, standing_for
 
 Rules = Mapping[str | None, tuple[str, ...]]
 

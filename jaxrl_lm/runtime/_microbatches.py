@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.runtime import _packing
-from jaxrl_lm.runtime._episodes import Group
+from jaxrl_lm.runtime._episodes import TrajectoryGroup
 from jaxrl_lm.runtime._filling import Buckets, fill
 from jaxrl_lm.runtime._packing import Batch, Bucket, Index, Row, Shape, starts
 from jaxrl_lm.runtime._trees import Outline, locate, outline
@@ -99,7 +99,7 @@ class _Built(Sequence[Batch]):
         return map(self._build, self._numbers)
 
 
-def pack(groups: Sequence[Group], shape: Shape, buckets: Bucket | Buckets, mesh: Mesh) -> Packed:
+def pack(groups: Sequence[TrajectoryGroup], shape: Shape, buckets: Bucket | Buckets, mesh: Mesh) -> Packed:
     """Packs groups into as many microbatches as they need. `shape` is the `[B, G, T]` of the readouts."""
     outlines = list(map(outline, groups))
     microbatches = fill(outlines, Buckets(buckets) if isinstance(buckets, Bucket) else buckets)

@@ -13,23 +13,39 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm._hosts import place
-from jaxrl_lm.models._base import Base, base_name
-from jaxrl_lm.models._config import read_decoder_config
-from jaxrl_lm.models._decoder import Decoder, Params
-from jaxrl_lm.models._head_meanings import Meanings, read_meanings
-from jaxrl_lm.models._heads import HEADS, abstract_heads, stored_heads
-from jaxrl_lm.models._hub import locate
-from jaxrl_lm.models._lora import Lora, add_adapter, choose_lora, merge, new_factors, overlay, show_lora, trainable
-from jaxrl_lm.models._no_tokenizer import NoTokenizer
-from jaxrl_lm.models._overlay import ADAPTER_CONFIG
-from jaxrl_lm.models._peft import load_factors, read_lora
-from jaxrl_lm.models._precision import parse_dtype
-from jaxrl_lm.models._tokenizer import Text, Tokenizer
-from jaxrl_lm.models._weights import load_params
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.hosts import place
+from jaxrl_lm.models import (
+    ADAPTER_CONFIG,
+    HEADS,
+    Base,
+    Decoder,
+    Lora,
+    Meanings,
+    NoTokenizer,
+    Params,
+    Text,
+    Tokenizer,
+    abstract_heads,
+    add_adapter,
+    base_name,
+    choose_lora,
+    load_factors,
+    load_params,
+    locate,
+    merge,
+    new_factors,
+    overlay,
+    parse_dtype,
+    read_decoder_config,
+    read_lora,
+    read_meanings,
+    show_lora,
+    stored_heads,
+    trainable,
+)
 from jaxrl_lm.runtime._buckets import largest_tree, longest_path
-from jaxrl_lm.runtime._episodes import Group, Trajectory, describe
+from jaxrl_lm.runtime._episodes import Trajectory, TrajectoryGroup, describe
 from jaxrl_lm.runtime._filling import fill_rows
 from jaxrl_lm.runtime._history import whole_episode
 from jaxrl_lm.runtime._mesh import make_mesh, on_cpu, param_shardings, replicated, round_up, row_shards, with_shardings
@@ -139,7 +155,7 @@ class Model:
         [batch] = Packed(outlines, [(Bucket(rows, length), filled)], shape, self.mesh).microbatches
         return dataclasses.replace(batch, mask=place(describe(groups, shape)["mask"], replicated(self.mesh)))
 
-    def _encode(self, prompt: Any, responses: Sequence[Any]) -> Group:
+    def _encode(self, prompt: Any, responses: Sequence[Any]) -> TrajectoryGroup:
         def is_ids(x: Any) -> bool:
             if isinstance(x, dict):
                 raise UserError("A message must be in a list, even if it is the only one.")
@@ -168,7 +184,7 @@ class Model:
         ids = checked(prompt) if is_ids(prompt) else self.tokenizer.encode_prompt(prompt)
         if not ids:
             raise UserError("A prompt given as token ids needs at least one.")
-        return Group(ids, [episode(response) for response in responses])
+        return TrajectoryGroup(ids, [episode(response) for response in responses])
 
 
 def _as_lists(x: Any) -> Any:

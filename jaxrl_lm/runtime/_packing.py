@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm._hosts import place
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.hosts import place
 from jaxrl_lm.runtime._mesh import power_of_two, replicated, round_up, row_shards, sharding, with_shardings
 from jaxrl_lm.runtime._trees import Piece, TokenSet, lay_out, used_sets
 

@@ -13,8 +13,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm.runtime._episodes import Group, Trajectory
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.runtime._episodes import Trajectory, TrajectoryGroup
 from jaxrl_lm.runtime._filling import fill_rows
 from jaxrl_lm.runtime._mesh import power_of_two, row_shards
 from jaxrl_lm.runtime._model import Model
@@ -29,7 +29,7 @@ Reading = list[list[dict[str, np.ndarray]]]  # Of one call: by group, by traject
 
 
 def read_groups(
-    model: Model, calls: Sequence[Sequence[Group]], names: Sequence[str], temperature: float = 1.0
+    model: Model, calls: Sequence[Sequence[TrajectoryGroup]], names: Sequence[str], temperature: float = 1.0
 ) -> list[Reading]:
     """For each call, each of its groups and each trajectory: the named readouts, one entry per action.
 
@@ -69,7 +69,7 @@ def reading_bucket(mesh: Mesh, longest: int, tokens: int) -> Bucket:
     return Bucket(row_shards(mesh), power_of_two(length, _SHORTEST_ROW))
 
 
-def _pack_call(model: Model, groups: Sequence[Group]) -> tuple[Bucket, list[Row]]:
+def _pack_call(model: Model, groups: Sequence[TrajectoryGroup]) -> tuple[Bucket, list[Row]]:
     """The shape and the rows of one call. Refuses what the model cannot read."""
     config = model.decoder.config
     outlines = list(map(outline, groups))
@@ -91,8 +91,11 @@ def _every_token(mesh: Mesh, bucket: Bucket) -> Index:
     return place_index(Index(places, places[:, -1], (bucket.rows, 1, bucket.length)), mesh)
 
 
-def _without_next_states(groups: Sequence[Group]) -> list[Group]:
-    return [Group(group.prompt, [dataclasses.replace(x, next_state=()) for x in group.episodes]) for group in groups]
+def _without_next_states(groups: Sequence[TrajectoryGroup]) -> list[TrajectoryGroup]:
+    return [
+        TrajectoryGroup(group.prompt, [dataclasses.replace(x, next_state=()) for x in group.episodes])
+        for group in groups
+    ]
 
 
 def _blank(model: Model, trajectory: Trajectory, names: Sequence[str]) -> dict[str, np.ndarray]:

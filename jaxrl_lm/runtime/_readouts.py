@@ -9,10 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm.models._decoder import Decoder, Params, unembedding
-from jaxrl_lm.models._heads import Q_HEADS, action_values, state_values
-from jaxrl_lm.models._precision import standing_for
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.models import Q_HEADS, Decoder, Params, action_values, standing_for, state_values, unembedding
 from jaxrl_lm.runtime._attention import tree_attention
 from jaxrl_lm.runtime._compiler import compiler_options
 from jaxrl_lm.runtime._mesh import GATHERED, TRAINING, constrain, gather_layer, gather_rounded, on_cpu, row_shards

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm.runtime._episodes import Group, Ids, Trajectory
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.runtime._episodes import Ids, Trajectory, TrajectoryGroup
 
 # In a group with sets, each token carries above this many bits the number of the set that it was chosen from, or 0.
 _TOKEN_BITS = 32
@@ -70,7 +70,7 @@ class Tree(NamedTuple):
     actions: np.ndarray  # The nodes that are an action of some path, rising.
 
 
-def outline(group: Group) -> Outline:
+def outline(group: TrajectoryGroup) -> Outline:
     paths, allowed = find_paths(group)
     paths.sort(key=operator.attrgetter("key"))
     sequences = [path.ids for path in paths]
@@ -89,7 +89,7 @@ def outline(group: Group) -> Outline:
     return Outline(paths, shares, allowed, size, visible, actions)
 
 
-def find_paths(group: Group) -> tuple[list[Path], list[TokenSet]]:
+def find_paths(group: TrajectoryGroup) -> tuple[list[Path], list[TokenSet]]:
     """The group's paths, and its sets of allowed tokens in the order of their numbers."""
     dtype = np.int64 if any(episode.allowed for episode in group.episodes) else np.int32
     prompt = np.asarray(group.prompt, dtype)

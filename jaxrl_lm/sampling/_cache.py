@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxrl_lm.models._decoder import Decoder, Params
-from jaxrl_lm.runtime._mesh import GATHERED, constrain, round_up, row_shards, sharding
+from jaxrl_lm.models import Decoder, Params
+from jaxrl_lm.runtime import GATHERED, constrain, round_up, row_shards, sharding
 from jaxrl_lm.sampling._attention import CachedAttention, Rows
 from jaxrl_lm.sampling._kernel_trial import paged_kernel_for
 from jaxrl_lm.sampling._pool import KV, KV_AXES, PageTable, Pool, empty_pool, take, write_pages, writers

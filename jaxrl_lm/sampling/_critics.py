@@ -4,9 +4,8 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from jaxrl_lm.models._head_meanings import FINISHED, PREFIXES, REWARDS, STATES, Meaning
-from jaxrl_lm.models._heads import Q_HEADS
-from jaxrl_lm.runtime._model import Model
+from jaxrl_lm.models import FINISHED, PREFIXES, Q_HEADS, REWARDS, STATES, Meaning
+from jaxrl_lm.runtime import Model
 
 
 @dataclasses.dataclass(frozen=True)

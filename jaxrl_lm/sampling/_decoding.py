@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxrl_lm._errors import UserError, describe_failure
-from jaxrl_lm.models._heads import Q_HEADS, action_values, state_values
-from jaxrl_lm.runtime._mesh import constrain, on_cpu, row_shards
+from jaxrl_lm.errors import UserError, describe_failure
+from jaxrl_lm.models import Q_HEADS, action_values, state_values
+from jaxrl_lm.runtime import constrain, on_cpu, row_shards
 from jaxrl_lm.sampling._cache import CachedModel
 from jaxrl_lm.sampling._critics import Guidance
 from jaxrl_lm.sampling._draw import DrawSettings, draw, fold_each

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 
 _BLOCK = 256
 

@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm.runtime._model import Model
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.runtime import Model
 from jaxrl_lm.sampling._critics import Guidance
 from jaxrl_lm.sampling._draw import DrawSettings, check_allowed
 from jaxrl_lm.sampling._layout import Layout, choose_layout

@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm.models._decoder import Decoder, Params
-from jaxrl_lm.runtime._mesh import constrain, row_shards
-from jaxrl_lm.runtime._model import Model, check_stop_ids
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.models import Decoder, Params
+from jaxrl_lm.runtime import Model, check_stop_ids, constrain, row_shards
 from jaxrl_lm.sampling._cache import read_prompts
 from jaxrl_lm.sampling._decoding import Decoding
 from jaxrl_lm.sampling._draw import DrawSettings, check_allowed, fold_each

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm.models._layers import soft_cap
-from jaxrl_lm.runtime._mesh import power_of_two
+from jaxrl_lm.models import soft_cap
+from jaxrl_lm.runtime import power_of_two
 from jaxrl_lm.sampling._pool import Pages, PageTable, positions_at
 from jaxrl_lm.sampling._softmax import LOWEST, Sums
 

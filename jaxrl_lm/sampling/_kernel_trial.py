@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl_lm._errors import say
-from jaxrl_lm._hosts import is_alone
-from jaxrl_lm.models._decoder import Decoder
-from jaxrl_lm.runtime._attention_trial import Layer, run_trial
+from jaxrl_lm.errors import say
+from jaxrl_lm.hosts import is_alone
+from jaxrl_lm.models import Decoder
+from jaxrl_lm.runtime import Layer, run_trial
 from jaxrl_lm.sampling._attention import CachedAttention, Rows
 from jaxrl_lm.sampling._kernel import PagedKernel
 from jaxrl_lm.sampling._pool import Pages, PageTable

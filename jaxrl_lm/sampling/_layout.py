@@ -9,10 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 import jax
 from jax.sharding import Mesh
 
-from jaxrl_lm._hosts import in_step
-from jaxrl_lm.runtime._memory import budget, device_memory
-from jaxrl_lm.runtime._mesh import on_cpu, row_shards
-from jaxrl_lm.runtime._model import Model
+from jaxrl_lm.hosts import in_step
+from jaxrl_lm.runtime import Model, budget, device_memory, on_cpu, row_shards
 from jaxrl_lm.sampling._sizes import layer_page_bytes, pages_for, sizes_for, window_layers, window_pages
 from jaxrl_lm.sampling._weights import for_sampling, shard_shape, weight_bytes
 

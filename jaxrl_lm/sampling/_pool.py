@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl_lm.models._config import DecoderConfig
-from jaxrl_lm.models._decoder import Decoder
-from jaxrl_lm.runtime._mesh import on_cpu, row_shards, sharding
+from jaxrl_lm.models import Decoder, DecoderConfig
+from jaxrl_lm.runtime import on_cpu, row_shards, sharding
 from jaxrl_lm.sampling._sizes import page_shape
 
 NO_PAGE = 2**30  # What is written to it is dropped.

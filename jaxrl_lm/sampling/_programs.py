@@ -13,11 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl_lm._hosts import fetch, place
-from jaxrl_lm.models._decoder import Decoder, Params, unembedding
-from jaxrl_lm.runtime._compiler import compiler_options
-from jaxrl_lm.runtime._mesh import on_cpu, row_shards, sharding, with_shardings
-from jaxrl_lm.runtime._model import Model
+from jaxrl_lm.hosts import fetch, place
+from jaxrl_lm.models import Decoder, Params, unembedding
+from jaxrl_lm.runtime import Model, compiler_options, on_cpu, row_shards, sharding, with_shardings
 from jaxrl_lm.sampling._cache import CachedModel
 from jaxrl_lm.sampling._critics import Guidance
 from jaxrl_lm.sampling._decoding import Decoding

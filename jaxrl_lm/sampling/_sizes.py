@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl_lm.models._decoder import Decoder
-from jaxrl_lm.runtime._mesh import on_cpu
+from jaxrl_lm.models import Decoder
+from jaxrl_lm.runtime import on_cpu
 
 
 class Sizes(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_lm.runtime._mesh import round_up
+from jaxrl_lm.runtime import round_up
 from jaxrl_lm.sampling._layout import Layout
 from jaxrl_lm.sampling._pages import PageAllocator, ranks
 from jaxrl_lm.sampling._pool import NO_PAGE, PageTable

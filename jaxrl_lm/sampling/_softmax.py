@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm.models._layers import soft_cap
-from jaxrl_lm.models._precision import einsum
+from jaxrl_lm.models import einsum, soft_cap
 
 LOWEST = -1e30
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from jaxrl_lm.models._tokenizer import Tokenizer
+from jaxrl_lm.models import Tokenizer
 
 _MOST_PENDING = 8  # After so many tokens, an unfinished character counts as broken.
 

@@ -11,11 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jaxrl_lm.models._decoder import Decoder, Params, cast_matrices, unembedding, unstack
-from jaxrl_lm.models._layers import PRODUCT, TRANSPOSED, soft_cap, transposed_product
-from jaxrl_lm.models._precision import einsum
-from jaxrl_lm.runtime._mesh import GATHERED, TRAINING, constrain, on_cpu, param_shardings, replicated, sharding
-from jaxrl_lm.runtime._model import Model
+from jaxrl_lm.models import (
+    PRODUCT,
+    TRANSPOSED,
+    Decoder,
+    Params,
+    cast_matrices,
+    einsum,
+    soft_cap,
+    transposed_product,
+    unembedding,
+    unstack,
+)
+from jaxrl_lm.runtime import GATHERED, TRAINING, Model, constrain, on_cpu, param_shardings, replicated, sharding
 
 
 @flax.struct.dataclass

@@ -4,5 +4,6 @@ from jaxrl_lm.sampling import Prefixes
 from jaxrl_lm.search._beams import Beam, BestOfN, ValueBeam
 from jaxrl_lm.search._guides import ILQL, RMOD, VAS, DeAL, Grounded, Mixture
 from jaxrl_lm.search._mcts import MCTS
+from jaxrl_lm.search._run import Search, Searcher, traced_afresh
 
 __all__ = ["ILQL", "MCTS", "RMOD", "VAS", "Beam", "BestOfN", "DeAL", "Grounded", "Mixture", "Prefixes", "ValueBeam"]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.sampling import Decoding, Walk, fold_each, loop
 from jaxrl_lm.search._ranking import Ranking, empty_ranking, keep_best, spoil
 from jaxrl_lm.search._settings import check_numbers

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm.models._head_meanings import LOG_ODDS, PREFIXES, STEPS
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.models import LOG_ODDS, PREFIXES, STEPS
 from jaxrl_lm.sampling import head_meanings, objection_to_values, trained_by
 from jaxrl_lm.search._beams import Beam, BestOfN, ValueBeam
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import mctx
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.sampling import Decoding, Walk, fold_each, loop
 from jaxrl_lm.search._ranking import spoil
 from jaxrl_lm.search._settings import check_numbers

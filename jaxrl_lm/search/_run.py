@@ -10,12 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm._hosts import fetch, place
-from jaxrl_lm.models._decoder import Decoder
-from jaxrl_lm.runtime._mesh import round_up, row_shards, sharding
-from jaxrl_lm.runtime._model import Model
-from jaxrl_lm.runtime._sharing import Distinct
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.hosts import fetch, place
+from jaxrl_lm.models import Decoder
+from jaxrl_lm.runtime import Distinct, Model, round_up, row_shards, sharding
 from jaxrl_lm.sampling import Decoding, DrawSettings, Guidance, Sample, Walk, fold_each, read_prompts
 from jaxrl_lm.search._beams import Beam, BestOfN, ValueBeam
 from jaxrl_lm.search._fitness import check_for_search

@@ -5,7 +5,7 @@ import math
 import numbers
 from typing import Any
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 
 
 def check_numbers(settings: Any, may_be_zero: tuple[str, ...] = ()) -> None:

@@ -6,8 +6,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm.mdp import masked_sum
-from jaxrl_lm.mdp._reductions import unit_of
+from jaxrl_lm.mdp import masked_sum, unit_of
 
 
 def _highest(score: jax.Array, mask: jax.Array, count: int) -> jax.Array:

@@ -3,8 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm.mdp import masked_sum
-from jaxrl_lm.mdp._reductions import any_differ, mean_where
+from jaxrl_lm.mdp import any_differ, masked_sum, mean_where
 
 
 def varied(reward: jax.Array, mask: jax.Array) -> jax.Array:

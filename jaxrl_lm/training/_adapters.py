@@ -6,11 +6,9 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm.models._base import Base, base_name
-from jaxrl_lm.models._lora import Lora, adapter_in, choose_lora, show_lora
-from jaxrl_lm.models._peft import read_lora
-from jaxrl_lm.runtime._model import Model, with_adapter
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.models import Base, Lora, adapter_in, base_name, choose_lora, read_lora, show_lora
+from jaxrl_lm.runtime import Model, with_adapter
 from jaxrl_lm.training._roles import Role, first_leader
 
 

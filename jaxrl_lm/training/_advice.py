@@ -7,10 +7,9 @@ from typing import Literal
 
 from ml_collections import ConfigDict
 
-from jaxrl_lm._errors import advising
-from jaxrl_lm.models._lora import trainable
-from jaxrl_lm.runtime._memory import GIB, bytes_per_device
-from jaxrl_lm.runtime._mesh import count_slices, on_cpu, row_shards
+from jaxrl_lm.errors import advising
+from jaxrl_lm.models import trainable
+from jaxrl_lm.runtime import GIB, bytes_per_device, count_slices, on_cpu, row_shards
 from jaxrl_lm.training._plan import Plan
 from jaxrl_lm.training._step import Trainer
 

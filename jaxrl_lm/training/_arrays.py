@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from jaxrl_lm.runtime._readouts import READOUTS, WIDE
+from jaxrl_lm.runtime import READOUTS, WIDE
 
 POLICY = "policy"
 OLD = "old"  # A stream's role as it was before the step's first update. It needs no copy of the weights.

@@ -6,13 +6,11 @@ from typing import Any
 
 import jax
 
-from jaxrl_lm._errors import UserError, describe_failure, did_you_mean
-from jaxrl_lm._signatures import EMPTY, split_signature
+from jaxrl_lm.config import KEYS, function_name, is_number, load_function
+from jaxrl_lm.errors import UserError, describe_failure, did_you_mean
 from jaxrl_lm.mdp import at_last_action
+from jaxrl_lm.signatures import EMPTY, split_signature
 from jaxrl_lm.training._arrays import BOOTSTRAP, HEAD_OF, POLICY, ROLES, array_name, origin
-from jaxrl_lm.training.config._functions import function_name, load_function
-from jaxrl_lm.training.config._keys import KEYS
-from jaxrl_lm.training.config._kinds import is_number
 
 Arrays = dict[str, Any]
 _HOW_TO_GET = {

@@ -4,7 +4,7 @@ import graphlib
 import re
 from collections.abc import Mapping
 
-from jaxrl_lm._errors import UserError
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.training._binding import Bound
 
 

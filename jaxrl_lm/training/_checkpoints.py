@@ -16,10 +16,10 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from jaxrl_lm._errors import TemporaryError, UserError, is_busy, is_disk_full, is_unreachable, summarize
-from jaxrl_lm._gcs import is_remote
-from jaxrl_lm._hosts import gather, is_sharing, on_leader
-from jaxrl_lm.models._decoder import Params
+from jaxrl_lm.errors import TemporaryError, UserError, is_busy, is_disk_full, is_unreachable, summarize
+from jaxrl_lm.files import is_remote
+from jaxrl_lm.hosts import gather, is_sharing, on_leader
+from jaxrl_lm.models import Params
 from jaxrl_lm.rollouts import Codec
 from jaxrl_lm.training._checksums import checksum_json, checksum_tree
 from jaxrl_lm.training._folder import FORMAT_VERSION, check_version

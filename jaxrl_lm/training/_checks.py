@@ -14,9 +14,9 @@ from ml_collections import ConfigDict
 
 from jaxrl_lm import values
 from jaxrl_lm import vocabulary as built_in
-from jaxrl_lm._errors import UserError, did_you_mean
-from jaxrl_lm._signatures import checked_indices
-from jaxrl_lm.runtime._readouts import READOUTS, WIDE
+from jaxrl_lm.errors import UserError, did_you_mean
+from jaxrl_lm.runtime import READOUTS, WIDE
+from jaxrl_lm.signatures import checked_indices
 from jaxrl_lm.training._arrays import BOOTSTRAP, OLD, RAW_REWARD, array_names
 from jaxrl_lm.training._binding import Arrays
 from jaxrl_lm.training._chains import output_of

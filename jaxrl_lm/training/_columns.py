@@ -3,9 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxrl_lm.data._keys import spelling
-from jaxrl_lm.data._rows import Row, Table
-from jaxrl_lm.data._scores import as_number, is_finite
+from jaxrl_lm.data import Row, Table, as_number, is_finite, spelling
 
 
 def numeric_columns(table: Table, responses: int) -> dict[str, tuple[int, ...]]:

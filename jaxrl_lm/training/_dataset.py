@@ -7,22 +7,30 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm.data._chat_prompts import settle_chat
-from jaxrl_lm.data._examples import Encoder, Example, Tokenize, encode
-from jaxrl_lm.data._keys import TEMPLATE_FIELDS, how_to_set_aside
-from jaxrl_lm.data._order import Order, fingerprint, hold_out
-from jaxrl_lm.data._rows import Table, read_table
-from jaxrl_lm.data._store import select
-from jaxrl_lm.data._stream import Stream
-from jaxrl_lm.data._targets import add_targets
-from jaxrl_lm.models._tokenizer import Tokenizer
-from jaxrl_lm.runtime._episodes import Group
+from jaxrl_lm.config import column_names, sources
+from jaxrl_lm.data import (
+    TEMPLATE_FIELDS,
+    Encoder,
+    Example,
+    Order,
+    Stream,
+    Table,
+    Tokenize,
+    add_targets,
+    encode,
+    fingerprint,
+    hold_out,
+    how_to_set_aside,
+    read_table,
+    select,
+    settle_chat,
+)
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.models import Tokenizer
+from jaxrl_lm.runtime import TrajectoryGroup
 from jaxrl_lm.training._columns import numeric_columns, taken_columns
 from jaxrl_lm.training._environments import generated_rows
 from jaxrl_lm.training._method import Streams
-from jaxrl_lm.training.config._keys_reward import sources
-from jaxrl_lm.training.config._resolve import column_names
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -141,7 +149,7 @@ def build_dataset(
         "history": config.history,
         "step_separator": config.step_separator,
         # An environment makes the first observation, so a row's own prompt never reaches the model.
-        "tokenize": (lambda _: (Group([0]), False)) if _has_environment(config) else tokenize,
+        "tokenize": (lambda _: (TrajectoryGroup([0]), False)) if _has_environment(config) else tokenize,
     }
     train, held_out, stream = _split(tables[0], config.eval.holdout, options)
     held_out = encode(tables[1], **options) if len(tables) > 1 else held_out

@@ -9,13 +9,12 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxrl_lm import rollouts
-from jaxrl_lm._errors import UserError, did_you_mean
-from jaxrl_lm.envs._instances import Maker
+from jaxrl_lm.config import KEYS, function_name, load_function
+from jaxrl_lm.envs import Maker
+from jaxrl_lm.errors import UserError, did_you_mean
 from jaxrl_lm.rollouts import Game, Program, Shape
 from jaxrl_lm.training._arrays import BOOTSTRAP
 from jaxrl_lm.training._binding import Arrays, Bound
-from jaxrl_lm.training.config._functions import function_name, load_function
-from jaxrl_lm.training.config._keys import KEYS
 
 # Training's own seeds are at least this, and those that come from the number of a row are below it.
 FIRST_SEED = 2**30

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from jaxrl_lm import metrics
-from jaxrl_lm._hosts import fetch
-from jaxrl_lm.models._lora import overlay
+from jaxrl_lm.config import Purpose
+from jaxrl_lm.hosts import fetch
+from jaxrl_lm.models import overlay
 from jaxrl_lm.rollouts import Group, as_trajectories, shape_of
-from jaxrl_lm.runtime import _episodes
-from jaxrl_lm.runtime._microbatches import Packed
+from jaxrl_lm.runtime import Ids, Packed, TrajectoryGroup
 from jaxrl_lm.training._arrays import POLICY, REF, array_names
 from jaxrl_lm.training._batches import pack_in_parts
 from jaxrl_lm.training._binding import Arrays
@@ -20,7 +20,6 @@ from jaxrl_lm.training._method import Method
 from jaxrl_lm.training._padded import Padded
 from jaxrl_lm.training._selection import grown
 from jaxrl_lm.training._step import State, Trainer, joined, of_stream
-from jaxrl_lm.training.config._keys import Purpose
 
 
 class Evaluator:
@@ -59,7 +58,7 @@ class Evaluator:
     def _beta(self, state: State) -> float:
         return self._plan.method.beta(max(state.step - 1, 0))
 
-    def _pack(self, groups: Sequence[_episodes.Group], shape: tuple[int, ...]) -> list[Packed]:
+    def _pack(self, groups: Sequence[TrajectoryGroup], shape: tuple[int, ...]) -> list[Packed]:
         """In parts of the size that training packs, so that its programs serve."""
         size = self._plan.config.batch_size // self._plan.config.minibatches
         return pack_in_parts(self._plan, groups, (size, shape[1], shape[2]), parts=-(-len(groups) // size))
@@ -85,7 +84,7 @@ class Evaluator:
         examples = {example.row.number: example for example in shown}
         rows = [examples.get(group[0].row.number) if group[0].row else None for group in groups]
         sampled = list(map(as_trajectories, groups))
-        given = [example.group if example else _episodes.Group([0]) for example in rows]
+        given = [example.group if example else TrajectoryGroup([0]) for example in rows]
         shape = grown(plan.rollouts.programs.shape, shape_of(groups))
         responses = list(self._responses([*sampled, *given], shape, state))
 
@@ -104,7 +103,7 @@ class Evaluator:
         return samples
 
     def _responses(
-        self, groups: Sequence[_episodes.Group], shape: tuple[int, ...], state: State
+        self, groups: Sequence[TrajectoryGroup], shape: tuple[int, ...], state: State
     ) -> Iterator[list[dict[str, Any]]]:
         """Each group's real episodes as text pieces with their credit, which is 0 on observations."""
         plan, params = self._plan, state.params
@@ -127,6 +126,6 @@ class Evaluator:
             ]
 
 
-def _by_token(by_action: np.ndarray, turns: _episodes.Ids) -> list[float]:
+def _by_token(by_action: np.ndarray, turns: Ids) -> list[float]:
     values = iter(by_action.tolist())
     return [next(values) if turn >= 0 else 0.0 for turn in turns]

@@ -11,29 +11,31 @@ from typing import Any
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from jaxrl_lm.judges._reading import scoring_as
-from jaxrl_lm.models._config import read_decoder_config
-from jaxrl_lm.models._hub import locate, read_json
-from jaxrl_lm.models._lora import trainable
-from jaxrl_lm.runtime._memory import (
+from jaxrl_lm.config import sections
+from jaxrl_lm.judges import scoring_as
+from jaxrl_lm.models import locate, read_decoder_config, read_json, trainable
+from jaxrl_lm.runtime import (
     GIB,
+    Model,
     backward_bytes,
     budget,
     bytes_per_device,
     candidate_meshes,
+    describe_mesh,
+    describe_model,
     forward_bytes,
     kept_bytes,
+    make_mesh,
+    reading_bucket,
+    row_shards,
+    with_heads,
 )
-from jaxrl_lm.runtime._mesh import describe_mesh, make_mesh, row_shards
-from jaxrl_lm.runtime._model import Model, describe_model, with_heads
-from jaxrl_lm.runtime._reading import reading_bucket
 from jaxrl_lm.training._adapters import with_adapters
 from jaxrl_lm.training._method import Streams
 from jaxrl_lm.training._optimizer import build_optimizer, role_settings
 from jaxrl_lm.training._policy import describe_policy
 from jaxrl_lm.training._programs import sampled_roles
 from jaxrl_lm.training._roles import Role, build_roles, on_bases
-from jaxrl_lm.training.config._keys_reward import sections
 
 # The bounds on a microbatch's tokens per device. At the largest, moving the weights takes a tenth of the time.
 _TOKENS = (16384, 12288, 8192, 6144, 4096, 3072, 2048, 1024, 512)

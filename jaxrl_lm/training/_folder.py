@@ -10,11 +10,11 @@ from typing import Any
 
 import filelock
 
-from jaxrl_lm import _gcs
-from jaxrl_lm._errors import UserError
-from jaxrl_lm._files import to_json, unused_path, write_atomically
-from jaxrl_lm._hosts import gather, is_sharing, on_leader
-from jaxrl_lm.models._hub import read_json
+from jaxrl_lm import files
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.files import to_json, unused_path, write_atomically
+from jaxrl_lm.hosts import gather, is_sharing, on_leader
+from jaxrl_lm.models import read_json
 from jaxrl_lm.training._arrays import POLICY
 from jaxrl_lm.training._migrations import migrate
 
@@ -33,8 +33,8 @@ class RunFolder:
     _token: Path | None = None
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = _gcs.as_path(path) if _gcs.is_remote(path) else _gcs.as_path(path).absolute()
-        _gcs.check_bucket(self.path)
+        self.path = files.as_path(path) if files.is_remote(path) else files.as_path(path).absolute()
+        files.check_bucket(self.path)
         self.config = self.path / "config.json"
         self.metrics = self.path / "metrics.jsonl"
         self.evaluations = self.path / "evaluations.jsonl"
@@ -60,7 +60,7 @@ class RunFolder:
     def set_aside(self, path: Path, name: str) -> Path:
         """Moves a folder out of the run's way, and returns where it is. Nothing there is ever deleted."""
         target = unused_path(self._aside / name)
-        _gcs.move(path, target)
+        files.move(path, target)
         return target
 
     def is_run(self) -> bool:
@@ -90,9 +90,9 @@ class RunFolder:
     def owned(self) -> Iterator[None]:
         """Keeps a second `train` out, and checks that all hosts see the one folder."""
         with contextlib.ExitStack() as stack:
-            if not _gcs.is_remote(self.path):
+            if not files.is_remote(self.path):
                 on_leader(lambda: self._lock(stack))
-            if _gcs.is_remote(self.path) or is_sharing():
+            if files.is_remote(self.path) or is_sharing():
                 self._token = self.path / on_leader(lambda: self._claim(stack))
                 gather(self._check_is_shared)
             yield

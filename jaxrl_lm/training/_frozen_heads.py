@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 
 from jaxrl_lm import advantages
-from jaxrl_lm._errors import UserError
-from jaxrl_lm.models._head_meanings import FINISHED, LOG_ODDS, PROMPTS, STATES, read_meanings
-from jaxrl_lm.models._hub import locate
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.models import FINISHED, LOG_ODDS, PROMPTS, STATES, locate, read_meanings
 from jaxrl_lm.training._arrays import array_name
 from jaxrl_lm.training._method import Streams
 from jaxrl_lm.training._roles import Role

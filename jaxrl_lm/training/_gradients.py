@@ -15,14 +15,19 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxrl_lm.models._decoder import Params
-from jaxrl_lm.models._lora import overlay, trainable
-from jaxrl_lm.runtime._compiler import compiler_options
-from jaxrl_lm.runtime._mesh import replicated, shardings_of
-from jaxrl_lm.runtime._microbatches import Packed
-from jaxrl_lm.runtime._packing import Batch, Index, held
-from jaxrl_lm.runtime._queue import add_up, make_room
-from jaxrl_lm.runtime._sharing import SharingJit
+from jaxrl_lm.models import Params, overlay, trainable
+from jaxrl_lm.runtime import (
+    Batch,
+    Index,
+    Packed,
+    SharingJit,
+    add_up,
+    compiler_options,
+    held,
+    make_room,
+    replicated,
+    shardings_of,
+)
 from jaxrl_lm.training._binding import Arrays
 from jaxrl_lm.training._reader import Reader
 

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jaxrl_lm import losses, rewards
-from jaxrl_lm._errors import UserError
-from jaxrl_lm.models import _head_meanings as meaning
-from jaxrl_lm.models._head_meanings import FINISHED, PREFIXES, PROMPTS, STEPS, Meaning, Meanings
-from jaxrl_lm.models._hub import locate
-from jaxrl_lm.runtime._readouts import WIDE
+from jaxrl_lm import losses, models, rewards
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.models import FINISHED, PREFIXES, PROMPTS, STEPS, Meaning, Meanings, locate
+from jaxrl_lm.runtime import WIDE
 from jaxrl_lm.training._arrays import HEAD_OF, array_name
 from jaxrl_lm.training._binding import Arrays, Bound
 from jaxrl_lm.training._chains import output_of
@@ -33,7 +31,7 @@ def head_meanings(plan: Plan) -> dict[str, Meanings]:
             if trainers:
                 own[head] = _together([_trained_meaning(plan, method, name, head) for method in trainers])
             else:
-                own[head] = meaning.read_meanings(locate(role.path)).get(head)
+                own[head] = models.read_meanings(locate(role.path)).get(head)
         found[name] = {head: x for head, x in own.items() if x is not None}
     return found
 
@@ -43,7 +41,7 @@ def _together(meanings: Sequence[Meaning | None]) -> Meaning | None:
     known = [x for x in meanings if x is not None]
     if len(known) < len(meanings) or len({x.units for x in known}) > 1:
         return None
-    states = tuple(state for state in meaning.STATES if any(state in x.states for x in known))
+    states = tuple(state for state in models.STATES if any(state in x.states for x in known))
     return Meaning(tuple(name for x in known for name in x.losses), states, known[0].units)
 
 
@@ -68,7 +66,7 @@ def _trained_meaning(plan: Plan, method: Method, role: str, head: str) -> Meanin
             trainers.append(loss)
     if not trainers:
         return None
-    ordered = tuple(x for x in meaning.STATES if x in states)
+    ordered = tuple(x for x in models.STATES if x in states)
     return Meaning(tuple(x.name for x in trainers), ordered, _units(method, trainers))
 
 
@@ -82,9 +80,9 @@ def _gradients(method: Method, loss: Bound, names: tuple[str, ...], arrays: Arra
 
 def _units(method: Method, trainers: list[Bound]) -> str:
     if any(x.fn in (losses.success_critic, losses.process_reward_model) for x in trainers):
-        return meaning.LOG_ODDS
+        return models.LOG_ODDS
     stages = [stage for name, stage in method.stages.items() if output_of(name) == "reward"]
-    return meaning.SHAPED if any(x.fn is not rewards.kl_penalty for x in stages) else meaning.REWARDS
+    return models.SHAPED if any(x.fn is not rewards.kl_penalty for x in stages) else models.REWARDS
 
 
 def _made_up_batch(plan: Plan, method: Method) -> Arrays:

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
+from jaxrl_lm.config import flatten, function_name
 from jaxrl_lm.training._binding import Arrays
-from jaxrl_lm.training.config._functions import function_name
-from jaxrl_lm.training.config._resolve import flatten
 
 _HUGE = 2.0**24  # From here on, adding 1 changes no float32.
 

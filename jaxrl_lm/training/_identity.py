@@ -11,12 +11,21 @@ import jax
 import numpy as np
 from flax.traverse_util import unflatten_dict
 
-from jaxrl_lm._signatures import EMPTY, split_signature
-from jaxrl_lm.data._order import digest
-from jaxrl_lm.models._head_meanings import as_json
-from jaxrl_lm.models._hub import locate
-from jaxrl_lm.models._revisions import pinned_commits
-from jaxrl_lm.models._tensors import fingerprint_weights
+from jaxrl_lm.config import (
+    FUNCTION,
+    KEYS,
+    code_fingerprint,
+    find_key,
+    flatten,
+    function_name,
+    is_number,
+    load_function,
+    may_change,
+    source_digests,
+)
+from jaxrl_lm.data import digest
+from jaxrl_lm.models import as_json, fingerprint_weights, locate, pinned_commits
+from jaxrl_lm.signatures import EMPTY, split_signature
 from jaxrl_lm.training._adapters import describe_adapters
 from jaxrl_lm.training._binding import is_schedule
 from jaxrl_lm.training._commits import commits_after
@@ -25,11 +34,6 @@ from jaxrl_lm.training._fitting import describe_devices
 from jaxrl_lm.training._head_meanings import head_meanings
 from jaxrl_lm.training._migrations import accepts_other_rows
 from jaxrl_lm.training._plan import Plan
-from jaxrl_lm.training.config._functions import code_fingerprint, function_name, load_function
-from jaxrl_lm.training.config._keys import KEYS, find_key, may_change
-from jaxrl_lm.training.config._kinds import FUNCTION, is_number
-from jaxrl_lm.training.config._resolve import flatten
-from jaxrl_lm.training.config._source_files import source_digests
 
 _PACKAGES = ("jaxrl-lm", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "transformers", "tokenizers")
 # A schedule is a function, so it is known by its values at these steps.

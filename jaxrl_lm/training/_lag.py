@@ -9,11 +9,11 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxrl_lm import advantages, metrics
-from jaxrl_lm._errors import UserError
-from jaxrl_lm._signatures import EMPTY
-from jaxrl_lm.data._examples import Example
-from jaxrl_lm.losses._staleness import needs_weights
+from jaxrl_lm.data import Example
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.losses import needs_weights
 from jaxrl_lm.mdp import decoupled_logp
+from jaxrl_lm.signatures import EMPTY
 from jaxrl_lm.training._arrays import POLICY
 from jaxrl_lm.training._binding import Arrays, Bound, bind
 from jaxrl_lm.training._method import Method

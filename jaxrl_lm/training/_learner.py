@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_lm._hosts import place
-from jaxrl_lm.models._decoder import Params
-from jaxrl_lm.runtime._mesh import replicated
-from jaxrl_lm.runtime._microbatches import Packed
-from jaxrl_lm.runtime._readouts import READOUTS, read_all
+from jaxrl_lm.config import Purpose
+from jaxrl_lm.hosts import place
+from jaxrl_lm.models import Params
+from jaxrl_lm.runtime import READOUTS, Packed, read_all, replicated
 from jaxrl_lm.training._arrays import POLICY, array_name, array_names, by_role
 from jaxrl_lm.training._batches import pack_minibatches, spread
 from jaxrl_lm.training._binding import Arrays
@@ -25,7 +24,6 @@ from jaxrl_lm.training._padded import Padded
 from jaxrl_lm.training._plan import Plan
 from jaxrl_lm.training._reader import Reader
 from jaxrl_lm.training._reference_cache import ReferenceCache
-from jaxrl_lm.training.config._keys import Purpose
 
 Roles = Mapping[str, Params]
 

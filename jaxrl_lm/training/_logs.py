@@ -15,10 +15,10 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event
 from tqdm.auto import tqdm
 
-from jaxrl_lm import _gcs
-from jaxrl_lm._errors import TemporaryError, UserError, import_extra, say, summarize
-from jaxrl_lm._files import to_json, write_atomically
-from jaxrl_lm._hosts import on_leader
+from jaxrl_lm import files
+from jaxrl_lm.errors import TemporaryError, UserError, import_extra, say, summarize
+from jaxrl_lm.files import to_json, write_atomically
+from jaxrl_lm.hosts import on_leader
 from jaxrl_lm.training._arrays import POLICY
 from jaxrl_lm.training._folder import RunFolder, append_record, read_records
 
@@ -56,9 +56,9 @@ class Logs(contextlib.ExitStack):
             [record for record in read_records(path) if done and record["step"] <= done]
             for path in (folder.metrics, folder.evaluations)
         )
-        if _gcs.is_remote(folder.path):
+        if files.is_remote(folder.path):
             self._local = RunFolder(self.enter_context(tempfile.TemporaryDirectory(prefix="jaxrl-lm-")))
-            _gcs.remove(folder.tensorboard)
+            files.remove(folder.tensorboard)
         else:
             shutil.rmtree(folder.tensorboard, ignore_errors=True)
         for path, records in ((self._local.metrics, metrics), (self._local.evaluations, evaluations)):
@@ -154,7 +154,7 @@ class Logs(contextlib.ExitStack):
                 with file.open("ab") as opened:
                     os.fsync(opened.fileno())
             elif self._uploaded.get(file) != (size := file.stat().st_size):
-                _gcs.upload(file, self._folder.path / file.relative_to(local.path))
+                files.upload(file, self._folder.path / file.relative_to(local.path))
                 self._uploaded[file] = size
 
     def _flush_if_possible(self) -> None:

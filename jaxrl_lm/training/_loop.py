@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterator
 import jax
 from ml_collections import ConfigDict
 
-from jaxrl_lm._errors import UserError, import_extra, is_disk_full, say
-from jaxrl_lm._hosts import agree, on_leader
-from jaxrl_lm.models._revisions import pinned
-from jaxrl_lm.runtime._compilation_cache import cached_in
-from jaxrl_lm.runtime._model import Model
+from jaxrl_lm.errors import UserError, import_extra, is_disk_full, say
+from jaxrl_lm.hosts import agree, on_leader
+from jaxrl_lm.models import pinned
+from jaxrl_lm.runtime import Model, cached_in
 from jaxrl_lm.training._advice import while_running
 from jaxrl_lm.training._checkpoints import Checkpoints, complete_steps
 from jaxrl_lm.training._evaluation import Evaluator

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl_lm._errors import UserError, describe_failure
-from jaxrl_lm._signatures import EMPTY
-from jaxrl_lm.runtime._readouts import READOUTS, WIDE
+from jaxrl_lm.config import is_number
+from jaxrl_lm.errors import UserError, describe_failure
+from jaxrl_lm.runtime import READOUTS, WIDE
+from jaxrl_lm.signatures import EMPTY
 from jaxrl_lm.training._arrays import HEAD_OF, HIDDEN, OLD, POLICY, RAW_REWARD, array_name, array_names, by_role, origin
 from jaxrl_lm.training._binding import Arrays, Bound
 from jaxrl_lm.training._chains import output_of
-from jaxrl_lm.training.config._kinds import is_number
 
 MEMORY = "state"  # The parameter by which a stage takes its memory. Its default is the first value.
 # What the loop itself logs.

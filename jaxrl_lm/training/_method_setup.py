@@ -8,18 +8,15 @@ from ml_collections import ConfigDict
 
 from jaxrl_lm import values
 from jaxrl_lm import vocabulary as built_in
-from jaxrl_lm._errors import UserError
-from jaxrl_lm._signatures import split_signature
+from jaxrl_lm.config import METHOD_SECTIONS, NAME, WEIGHT, flatten, load_function, split_stream, stream_prefix
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.signatures import split_signature
 from jaxrl_lm.training._arrays import CRITIC, HEAD_OF, OLD, POLICY, REF, ROLES, VALUE_START, array_name, stream_aliases
 from jaxrl_lm.training._binding import Bound, bind
 from jaxrl_lm.training._chains import in_order, output_of
 from jaxrl_lm.training._lag import with_lag
 from jaxrl_lm.training._method import Method, Streams, inputs_of
 from jaxrl_lm.training._selection import bind_selection
-from jaxrl_lm.training.config._functions import load_function
-from jaxrl_lm.training.config._keys import METHOD_SECTIONS, split_stream, stream_prefix
-from jaxrl_lm.training.config._kinds import NAME, WEIGHT
-from jaxrl_lm.training.config._resolve import flatten
 
 _SUMS = ("terms", "plus")  # The first stands in place of `loss.fn`, and the second is added to it.
 _RESERVED = {POLICY, OLD, "sampler", "data", "q", "q2", "mean", "bootstrap"}  # Arrays' names begin with these.

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 from flax.traverse_util import unflatten_dict
 
 from jaxrl_lm import values
-from jaxrl_lm._errors import say
-from jaxrl_lm.training.config._keys import KEYS
-from jaxrl_lm.training.config._resolve import LINK, DefaultRate, flatten, is_same_function
+from jaxrl_lm.config import KEYS, LINK, DefaultRate, flatten, is_same_function
+from jaxrl_lm.errors import say
 
 if TYPE_CHECKING:
     from jaxrl_lm.training._plan import Plan

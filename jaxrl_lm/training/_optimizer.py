@@ -12,15 +12,12 @@ import optax
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from jaxrl_lm._errors import UserError, describe_failure
-from jaxrl_lm.models._decoder import Params
-from jaxrl_lm.runtime._mesh import replicated, with_shardings
+from jaxrl_lm.config import KEYS, function_name, is_number, is_same_function, load_function
+from jaxrl_lm.errors import UserError, describe_failure
+from jaxrl_lm.models import Params
+from jaxrl_lm.runtime import replicated, with_shardings
 from jaxrl_lm.training._binding import check_hyperparameters, is_schedule
 from jaxrl_lm.training._optimizer_layers import ELEMENTWISE, selectors, split_layers, stack_layers
-from jaxrl_lm.training.config._functions import function_name, load_function
-from jaxrl_lm.training.config._keys import KEYS
-from jaxrl_lm.training.config._kinds import is_number
-from jaxrl_lm.training.config._resolve import is_same_function
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxrl_lm.models._decoder import Params
+from jaxrl_lm.models import Params
 
 # These treat each number on its own, so they work on the stacked arrays, which compiles faster.
 ELEMENTWISE = (optax.adam, optax.adamw, optax.nadam, optax.nadamw, optax.lion, optax.rmsprop, optax.sgd)

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_lm._hosts import gather
+from jaxrl_lm.hosts import gather
 from jaxrl_lm.rollouts import Group, as_runs, as_trajectories, from_runs
-from jaxrl_lm.runtime import _episodes
-from jaxrl_lm.runtime._episodes import Trajectory
+from jaxrl_lm.runtime import Trajectory, TrajectoryGroup
 from jaxrl_lm.training._binding import Arrays
 
 
@@ -19,7 +18,7 @@ class Padded:
     """At most B groups, each in its final order. All but `episodes` is the same on every host."""
 
     episodes: list[Group]  # In a training step, only those that this host has padded.
-    groups: list[_episodes.Group]  # As they are packed.
+    groups: list[TrajectoryGroup]  # As they are packed.
     arrays: Arrays
     rows: list[int]  # The number of each group's row, or 0 if it has none.
     origins: set[Any]  # Of the episodes of kind 0: a role, a temperature and a step, or None.
@@ -51,7 +50,7 @@ def join_hosts(pad_own: Callable[[], Padded], filler: Arrays) -> Padded:
         changes = {name: _changes(x, filler[name][: len(x)]) for name, x in own.arrays.items()}
         return [changes, _describe_groups(own.groups), own.rows, list(own.origins)]
 
-    groups: list[_episodes.Group] = []
+    groups: list[TrajectoryGroup] = []
     rows: list[int] = []
     origins: set[Any] = set()
     for changes, described, their_rows, their_origins in gather(describe):
@@ -85,7 +84,7 @@ def _apply(filler: np.ndarray, places: bytes, entries: bytes) -> None:
         filler[...] = values.reshape(filler.shape)
 
 
-def _describe_groups(groups: Sequence[_episodes.Group]) -> list[Any]:
+def _describe_groups(groups: Sequence[TrajectoryGroup]) -> list[Any]:
     """What the arrays do not say of the groups. Of an episode of one turn, `action` has all the tokens."""
     episodes = [x for group in groups for x in group.episodes]
     has_turns = [bool(np.any(x.turns)) for x in episodes]
@@ -112,7 +111,7 @@ def _restore_groups(
     token_bytes: bytes,
     turn_runs: Any,
     more: dict[int, tuple[Any, ...]],
-) -> list[_episodes.Group]:
+) -> list[TrajectoryGroup]:
     """The inverse of `_describe_groups`, given the groups' arrays. Nothing is copied."""
     tokens, turns = np.frombuffer(token_bytes, np.int32), from_runs(turn_runs)
     one_turn = np.zeros(arrays["action"].shape[2], np.int32)
@@ -129,5 +128,5 @@ def _restore_groups(
                 own = actions[g, : lengths[i]], one_turn[: lengths[i]]
             episodes.append(Trajectory(*own, terminated[g], *more.get(i, ())))
             i += 1
-        groups.append(_episodes.Group(tuple(np.frombuffer(prompt, np.int32).tolist()), episodes))
+        groups.append(TrajectoryGroup(tuple(np.frombuffer(prompt, np.int32).tolist()), episodes))
     return groups

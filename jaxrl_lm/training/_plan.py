@@ -9,13 +9,10 @@ import jax
 from ml_collections import ConfigDict
 
 from jaxrl_lm import metrics
-from jaxrl_lm._errors import UserError, did_you_mean
-from jaxrl_lm.models._lora import trainable
-from jaxrl_lm.runtime._buckets import choose_buckets, longest_path
-from jaxrl_lm.runtime._episodes import Group
-from jaxrl_lm.runtime._filling import Buckets
-from jaxrl_lm.runtime._memory import device_memory
-from jaxrl_lm.runtime._model import Model
+from jaxrl_lm.config import sections, template_variables
+from jaxrl_lm.errors import UserError, did_you_mean
+from jaxrl_lm.models import trainable
+from jaxrl_lm.runtime import Buckets, Model, TrajectoryGroup, choose_buckets, device_memory, longest_path
 from jaxrl_lm.training._adapters import with_adapters
 from jaxrl_lm.training._arrays import OLD, POLICY
 from jaxrl_lm.training._checks import check_batch, check_signatures, check_trains
@@ -31,8 +28,6 @@ from jaxrl_lm.training._rewards import settle_reward, use_default_reward
 from jaxrl_lm.training._roles import Role, build_roles
 from jaxrl_lm.training._rollouts import Rollouts
 from jaxrl_lm.training._tasks import task_tokenizer
-from jaxrl_lm.training.config._keys_data import template_variables
-from jaxrl_lm.training.config._keys_reward import sections
 
 _TYPICAL_EPISODES = 512  # About so many are packed to try a shape of the microbatches.
 
@@ -184,7 +179,7 @@ def _choose_buckets(
         longest = max(longest, config.max_length)
     size, group_size = config.batch_size // config.minibatches, rollouts.programs.shape[1]
 
-    def typical() -> Iterator[list[Group]]:
+    def typical() -> Iterator[list[TrajectoryGroup]]:
         count, batches = max(_TYPICAL_EPISODES // group_size, 2), data.typical(size)
         for batch in batches[:: max(len(batches) * size // count, 1)]:
             yield [rollouts.largest(example) for example in batch[:count]]

@@ -3,9 +3,8 @@
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm.runtime._mesh import on_cpu
-from jaxrl_lm.runtime._model import Model, check_context, describe_model
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.runtime import Model, check_context, describe_model, on_cpu
 from jaxrl_lm.training._tasks import with_task
 
 ANSWER_TOKENS = 1024  # The default limit on a sample that is scored. It leaves room for a worked answer.

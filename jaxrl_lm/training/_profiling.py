@@ -7,9 +7,9 @@ from pathlib import Path
 
 import jax
 
-from jaxrl_lm._errors import say
-from jaxrl_lm._gcs import is_remote, upload
-from jaxrl_lm._hosts import is_leader
+from jaxrl_lm.errors import say
+from jaxrl_lm.files import is_remote, upload
+from jaxrl_lm.hosts import is_leader
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxrl_lm.rollouts import REPLAY_BUFFER, Codec, Episode, ReplayBuffer, from_bytes, given_episode, to_bytes
-from jaxrl_lm.runtime._episodes import Trajectory
+from jaxrl_lm.runtime import Trajectory
 from jaxrl_lm.training._arrays import POLICY
 
 

@@ -9,14 +9,12 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxrl_lm import rollouts
-from jaxrl_lm._errors import UserError
-from jaxrl_lm._signatures import split_signature
-from jaxrl_lm.data._examples import Example
-from jaxrl_lm.data._turns import STEPS
+from jaxrl_lm.config import KEYS, function_name, load_function
+from jaxrl_lm.data import STEPS, Example
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.rollouts import Program, Shape
-from jaxrl_lm.runtime._episodes import Group, Trajectory
-from jaxrl_lm.runtime._mesh import round_up
-from jaxrl_lm.runtime._model import Model, check_stop_ids
+from jaxrl_lm.runtime import Model, Trajectory, TrajectoryGroup, check_stop_ids, round_up
+from jaxrl_lm.signatures import split_signature
 from jaxrl_lm.training._arrays import POLICY
 from jaxrl_lm.training._binding import Arrays, check_hyperparameters
 from jaxrl_lm.training._dataset import Dataset
@@ -25,8 +23,6 @@ from jaxrl_lm.training._lag import check_columns
 from jaxrl_lm.training._method import Method
 from jaxrl_lm.training._rewards import HOW_TO_REWARD, build_panels, check_use
 from jaxrl_lm.training._selection import REPLAYED_ARRAYS, Choice, Keep, Priority, check_replay
-from jaxrl_lm.training.config._functions import function_name, load_function
-from jaxrl_lm.training.config._keys import KEYS
 
 # Keys that matter only to one array.
 _MAKES = {"step_separator": "turn", "auxiliary": "kind", "ref_samples": "ref_rewards"}
@@ -139,7 +135,7 @@ class Programs:
             arrays["segment_value"] = np.full(shape, np.nan, np.float32)
         return arrays | (environment_arrays(config, shape) if self._has_environment else {})
 
-    def largest(self, example: Example) -> Group:
+    def largest(self, example: Example) -> TrajectoryGroup:
         """The most tokens that an example can lead to, by which rows are sized. It leaves out a mismatched episode."""
         if self._is_offline:
             return example.group
@@ -148,7 +144,9 @@ class Programs:
                 self.shape[1], self._config.max_length, bootstraps(self._config, self._method.functions)
             )
         length = self._config.max_new_tokens
-        return Group(example.group.prompt, [Trajectory([g] * length, [0] * length) for g in range(self.shape[1])])
+        return TrajectoryGroup(
+            example.group.prompt, [Trajectory([g] * length, [0] * length) for g in range(self.shape[1])]
+        )
 
     def _most_actions(self) -> int:
         config = self._config
@@ -264,7 +262,7 @@ class Programs:
 
 
 @functools.cache
-def _largest_game(size: int, max_length: int, needs_next_state: bool) -> Group:
+def _largest_game(size: int, max_length: int, needs_next_state: bool) -> TrajectoryGroup:
     """The state after an episode that is cut off may share nothing with its last path."""
     after, length = [1] * max_length if needs_next_state else (), max_length - 1
-    return Group([0], [Trajectory([g] * length, [0] * length, False, (), after) for g in range(size)])
+    return TrajectoryGroup([0], [Trajectory([g] * length, [0] * length, False, (), after) for g in range(size)])

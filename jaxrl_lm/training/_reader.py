@@ -7,11 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm.models._decoder import Params
-from jaxrl_lm.runtime._model import Model
-from jaxrl_lm.runtime._packing import Batch
-from jaxrl_lm.runtime._readouts import READOUTS, read_together
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.models import Params
+from jaxrl_lm.runtime import READOUTS, Batch, Model, read_together
 from jaxrl_lm.training._arrays import HIDDEN, array_name
 from jaxrl_lm.training._binding import Arrays, Bound
 

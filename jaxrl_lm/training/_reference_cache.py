@@ -19,12 +19,10 @@ import numpy as np
 
 import jaxrl_lm.models
 import jaxrl_lm.runtime
-from jaxrl_lm._gcs import cache_folder, is_remote
-from jaxrl_lm.data._order import digest
-from jaxrl_lm.models._decoder import Params
-from jaxrl_lm.models._lora import adapter_in
-from jaxrl_lm.runtime._episodes import Group, Trajectory, describe
-from jaxrl_lm.runtime._readouts import READOUTS
+from jaxrl_lm.data import digest
+from jaxrl_lm.files import cache_folder, is_remote
+from jaxrl_lm.models import Params, adapter_in
+from jaxrl_lm.runtime import READOUTS, Trajectory, TrajectoryGroup, describe
 from jaxrl_lm.training._array_store import ArrayStore
 from jaxrl_lm.training._arrays import HIDDEN, POLICY, array_names
 from jaxrl_lm.training._binding import Arrays
@@ -55,7 +53,7 @@ class ReferenceCache:
     def read(
         self,
         params: Mapping[str, Params],
-        groups: Sequence[Group],
+        groups: Sequence[TrajectoryGroup],
         shape: tuple[int, int, int],
         compute: Callable[[], Arrays],
     ) -> Arrays:

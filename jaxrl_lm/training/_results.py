@@ -4,15 +4,11 @@ import dataclasses
 import shutil
 from collections.abc import Mapping
 
-from jaxrl_lm import _gcs
-from jaxrl_lm._errors import say
-from jaxrl_lm._hosts import agree, on_leader, on_leader_with
-from jaxrl_lm.models._base import Base
-from jaxrl_lm.models._decoder import Params
-from jaxrl_lm.models._export import save_adapter, save_merged
-from jaxrl_lm.models._hub import DESCRIPTION_FILES, locate
-from jaxrl_lm.models._weights import copy_description
-from jaxrl_lm.runtime._model import Model
+from jaxrl_lm import files
+from jaxrl_lm.errors import say
+from jaxrl_lm.hosts import agree, on_leader, on_leader_with
+from jaxrl_lm.models import DESCRIPTION_FILES, Base, Params, copy_description, locate, save_adapter, save_merged
+from jaxrl_lm.runtime import Model
 from jaxrl_lm.training._folder import RunFolder
 from jaxrl_lm.training._head_meanings import head_meanings
 from jaxrl_lm.training._plan import Plan
@@ -21,9 +17,9 @@ from jaxrl_lm.training._plan import Plan
 def save_descriptions(folder: RunFolder, plan: Plan) -> None:
     """Keeps the config and tokenizer with which each saved role starts."""
     for role in plan.exported:
-        if _gcs.is_remote(folder.path):
-            _gcs.remove(folder.base_of(role))
-        with _gcs.staged(folder.base_of(role)) as target:
+        if files.is_remote(folder.path):
+            files.remove(folder.base_of(role))
+        with files.staged(folder.base_of(role)) as target:
             copy_description(plan.roles[role].model.folder, target)
 
 
@@ -33,7 +29,7 @@ def restore_descriptions(folder: RunFolder, plan: Plan) -> None:
         source, kept = plan.roles[role].model.folder, folder.base_of(role)
         lost = [name for name in DESCRIPTION_FILES if (source / name).is_file() and not (kept / name).exists()]
         if lost:
-            with _gcs.staged(kept) as target:
+            with files.staged(kept) as target:
                 target.mkdir(parents=True, exist_ok=True)
                 for name in lost:
                     shutil.copyfile(source / name, target / name)
@@ -66,7 +62,7 @@ def _save(folder: RunFolder, role: str, model: Model, dtype: str) -> None:
 
     def write_adapter(params: Params) -> None:
         assert model.base
-        with _gcs.staged(folder.adapter_of(role)) as target:
+        with files.staged(folder.adapter_of(role)) as target:
             save_adapter(target, source, config, params, model.base, model.head_meanings)
 
     if model.base:

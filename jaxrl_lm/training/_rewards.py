@@ -8,29 +8,45 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxrl_lm import rewards
-from jaxrl_lm._errors import UserError, say
-from jaxrl_lm._signatures import split_signature
-from jaxrl_lm.answers._labels import LabelError
-from jaxrl_lm.answers._math import correct_math, expected_math
-from jaxrl_lm.answers._numbers import correct_number, expected_number
-from jaxrl_lm.answers._tool_calls import read_target, toolrl
-from jaxrl_lm.data._rows import Table
-from jaxrl_lm.judges._classifier import TEMPLATE_COLUMNS, Classifier, default_output
-from jaxrl_lm.judges._comparer import Comparer
-from jaxrl_lm.judges._follow_ups import FollowUps
-from jaxrl_lm.judges._function import STANDARD, RewardFunction
-from jaxrl_lm.judges._pairwise import PAIRWISE
-from jaxrl_lm.judges._panel import Panel, Term
-from jaxrl_lm.judges._steps import LOWEST, StepScorer
-from jaxrl_lm.judges._texts import own_texts
-from jaxrl_lm.models._config import read_decoder_config
-from jaxrl_lm.models._hub import locate, read_json
-from jaxrl_lm.models._scoring import PREFERENCE, PROCESS, REWARD
-from jaxrl_lm.models._tokenizer import Text
-from jaxrl_lm.runtime._model import Model
-from jaxrl_lm.training.config._functions import function_name, load_function
-from jaxrl_lm.training.config._keys import stream_prefix
-from jaxrl_lm.training.config._keys_reward import MODEL_OPTIONS, check, section_name, sections, sources
+from jaxrl_lm.answers import (
+    LabelError,
+    correct_math,
+    correct_number,
+    expected_math,
+    expected_number,
+    read_target,
+    toolrl,
+)
+from jaxrl_lm.config import (
+    MODEL_OPTIONS,
+    check,
+    function_name,
+    load_function,
+    section_name,
+    sections,
+    sources,
+    stream_prefix,
+)
+from jaxrl_lm.data import Table
+from jaxrl_lm.errors import UserError, say
+from jaxrl_lm.judges import (
+    LOWEST,
+    PAIRWISE,
+    STANDARD,
+    TEMPLATE_COLUMNS,
+    Classifier,
+    Comparer,
+    FollowUps,
+    Panel,
+    RewardFunction,
+    StepScorer,
+    Term,
+    default_output,
+    own_texts,
+)
+from jaxrl_lm.models import PREFERENCE, PROCESS, REWARD, Text, locate, read_decoder_config, read_json
+from jaxrl_lm.runtime import Model
+from jaxrl_lm.signatures import split_signature
 
 HOW_TO_REWARD = "Set --config.reward.fn=FILE.py:NAME or --config.reward.model=..."
 _CHECKER, _EXTRACTOR = "jaxrl_lm.answers:correct_number", "jaxrl_lm.answers:final_number"

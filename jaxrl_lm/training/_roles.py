@@ -10,20 +10,36 @@ import jax
 import optax
 from ml_collections import ConfigDict
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm.models._decoder import Params, cast_matrices
-from jaxrl_lm.models._heads import load_heads, stored_heads
-from jaxrl_lm.models._hub import locate
-from jaxrl_lm.models._lora import adapter_in, additions_of, base_of, new_factors, overlay
-from jaxrl_lm.models._overlay import ADAPTER_CONFIG
-from jaxrl_lm.models._peft import load_factors
-from jaxrl_lm.models._weights import check_is_usable, load_body
-from jaxrl_lm.runtime._mesh import shardings_of, with_shardings
-from jaxrl_lm.runtime._model import Model, check_same_tokens, describe_model, load_weights, with_heads
+from jaxrl_lm.config import flatten
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.models import (
+    ADAPTER_CONFIG,
+    Params,
+    adapter_in,
+    additions_of,
+    base_of,
+    cast_matrices,
+    check_is_usable,
+    load_body,
+    load_factors,
+    load_heads,
+    locate,
+    new_factors,
+    overlay,
+    stored_heads,
+)
+from jaxrl_lm.runtime import (
+    Model,
+    check_same_tokens,
+    describe_model,
+    load_weights,
+    shardings_of,
+    with_heads,
+    with_shardings,
+)
 from jaxrl_lm.training._arrays import HEAD_OF, POLICY, REF
 from jaxrl_lm.training._method import Method, Streams
 from jaxrl_lm.training._method_setup import reference_of
-from jaxrl_lm.training.config._resolve import flatten
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

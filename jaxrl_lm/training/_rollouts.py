@@ -8,12 +8,11 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from jaxrl_lm._errors import UserError, did_you_mean
-from jaxrl_lm._hosts import gather
-from jaxrl_lm.data._examples import Example, prompt_to_sample
-from jaxrl_lm.judges._services import Progress
-from jaxrl_lm.models._decoder import Params
-from jaxrl_lm.models._tokenizer import Tokenizer
+from jaxrl_lm.data import Example, prompt_to_sample
+from jaxrl_lm.errors import UserError, did_you_mean
+from jaxrl_lm.hosts import gather
+from jaxrl_lm.judges import Progress
+from jaxrl_lm.models import Params, Tokenizer
 from jaxrl_lm.rollouts import (
     Defaults,
     Episode,
@@ -33,9 +32,7 @@ from jaxrl_lm.rollouts import (
     to_arrays,
     were_compared,
 )
-from jaxrl_lm.runtime import _episodes
-from jaxrl_lm.runtime._buckets import longest_path
-from jaxrl_lm.runtime._model import Model
+from jaxrl_lm.runtime import Model, TrajectoryGroup, longest_path
 from jaxrl_lm.training._arrays import POLICY
 from jaxrl_lm.training._binding import Arrays
 from jaxrl_lm.training._checks import made_by_trainer
@@ -237,10 +234,10 @@ class Rollouts:
         # A program may choose pairs from larger groups, and a loss on pairs takes nothing else.
         return prompts, min(size, 2) if self.programs.user and needed[1] <= 2 else size, length
 
-    def largest(self, example: Example) -> _episodes.Group:
+    def largest(self, example: Example) -> TrajectoryGroup:
         """The most tokens that an example leads to under a built-in program, by which rows are sized."""
         group = self.programs.largest(example)
-        return _episodes.Group(group.prompt, [*group.episodes, *self.rows.largest_other(example)])
+        return TrajectoryGroup(group.prompt, [*group.episodes, *self.rows.largest_other(example)])
 
     def pad(self, groups: Sequence[Group], stream: str, shape: Shape) -> Padded:
         """A batch of groups that this host holds."""

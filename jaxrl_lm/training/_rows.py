@@ -6,15 +6,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm.data._examples import Example
-from jaxrl_lm.data._mismatched import other_responses
-from jaxrl_lm.data._scores import as_number
-from jaxrl_lm.data._table import Table
-from jaxrl_lm.data._turns import turn_ends
+from jaxrl_lm.data import Example, Table, as_number, other_responses, turn_ends
+from jaxrl_lm.errors import UserError
 from jaxrl_lm.rollouts import Episode, Group, Row, Shape, given_episode, make_codecs
-from jaxrl_lm.runtime._episodes import Trajectory
-from jaxrl_lm.runtime._model import Model
+from jaxrl_lm.runtime import Model, Trajectory
 from jaxrl_lm.training._arrays import POLICY
 from jaxrl_lm.training._binding import Arrays
 from jaxrl_lm.training._columns import column_value

@@ -4,9 +4,9 @@ import time
 
 import jax
 
-from jaxrl_lm._errors import is_disk_full, say, summarize
-from jaxrl_lm._hosts import is_known_to_all, on_leader
-from jaxrl_lm.models._revisions import pinned_commits
+from jaxrl_lm.errors import is_disk_full, say, summarize
+from jaxrl_lm.hosts import is_known_to_all, on_leader
+from jaxrl_lm.models import pinned_commits
 from jaxrl_lm.training._checkpoints import Checkpoints
 from jaxrl_lm.training._folder import RunFolder
 from jaxrl_lm.training._logs import Logs

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxrl_lm._errors import UserError, did_you_mean
-from jaxrl_lm.mdp._kinds import of_kind
+from jaxrl_lm.config import KEYS
+from jaxrl_lm.errors import UserError, did_you_mean
+from jaxrl_lm.mdp import of_kind
 from jaxrl_lm.rollouts import Episode, Row, Shape, shape_of, to_arrays
 from jaxrl_lm.training._binding import Arrays, Bound, bind
-from jaxrl_lm.training.config._keys import KEYS
 
 _PARTS = ("priority", "keep", "pick", "replay")
 REPLAYED_ARRAYS = ("mask", "turn", "reward", "sampler_logp")  # What a replay rule sees of stored episodes.

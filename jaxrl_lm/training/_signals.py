@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any, NoReturn, Self
 
-from jaxrl_lm._hosts import gather, is_known_to_all
+from jaxrl_lm.hosts import gather, is_known_to_all
 
 
 class Stopped(BaseException):

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxrl_lm._errors import UserError, say
-from jaxrl_lm._gcs import is_remote
-from jaxrl_lm._hosts import gather, is_sharing, on_leader
+from jaxrl_lm.config import flatten
+from jaxrl_lm.errors import UserError, say
+from jaxrl_lm.files import is_remote
+from jaxrl_lm.hosts import gather, is_sharing, on_leader
 from jaxrl_lm.training._checkpoints import Checkpoints, DamagedCheckpointError, complete_steps
 from jaxrl_lm.training._folder import RunFolder, read_records
 from jaxrl_lm.training._identity import describe_run, differences, next_record
 from jaxrl_lm.training._plan import Plan
 from jaxrl_lm.training._results import restore_descriptions, save_descriptions
 from jaxrl_lm.training._step import State, Trainer
-from jaxrl_lm.training.config._resolve import flatten
 
 
 def has_results(folder: RunFolder) -> bool:

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 import optax
 
-from jaxrl_lm._errors import UserError, say
-from jaxrl_lm._hosts import place
-from jaxrl_lm.models._decoder import Params
-from jaxrl_lm.models._lora import overlay, trainable
-from jaxrl_lm.runtime._mesh import replicated, shardings_of, with_shardings
+from jaxrl_lm.config import Purpose
+from jaxrl_lm.errors import UserError, say
+from jaxrl_lm.hosts import place
+from jaxrl_lm.models import Params, overlay, trainable
+from jaxrl_lm.runtime import replicated, shardings_of, with_shardings
 from jaxrl_lm.training._arrays import VALUE_START, array_name
 from jaxrl_lm.training._binding import Arrays
 from jaxrl_lm.training._huge_rewards import describe_huge_reward
@@ -25,7 +25,6 @@ from jaxrl_lm.training._reference_cache import ReferenceCache
 from jaxrl_lm.training._roles import Role, first_leader, follow, on_bases
 from jaxrl_lm.training._rollouts import Drawn
 from jaxrl_lm.training._throughput import sizes
-from jaxrl_lm.training.config._keys import Purpose
 
 _MOST_LOGGED = 8
 

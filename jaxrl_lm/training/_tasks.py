@@ -6,28 +6,32 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxrl_lm._errors import UserError
-from jaxrl_lm.data._dialects import QUESTIONS, TRANSCRIPTS
-from jaxrl_lm.data._examples import Tokenize, check_last_turn, cut_episode, cut_prompt, prompt_room
-from jaxrl_lm.data._messages import tokenizer_for
-from jaxrl_lm.data._table import Row, Table
-from jaxrl_lm.data._turns import SEPARATOR, STEPS
-from jaxrl_lm.judges._reading import scoring_as
-from jaxrl_lm.judges._texts import until_last_reply
-from jaxrl_lm.models import _scored_text as text
-from jaxrl_lm.models._messages import Text, conversation
-from jaxrl_lm.models._scoring import PREFERENCE, PROCESS, REWARD, Scoring
-from jaxrl_lm.models._shortening import without_early_turns
-from jaxrl_lm.models._tokenizer import Tokenizer
-from jaxrl_lm.runtime._episodes import Group, Trajectory
-from jaxrl_lm.runtime._model import Model
+from jaxrl_lm import models
+from jaxrl_lm.data import (
+    QUESTIONS,
+    SEPARATOR,
+    STEPS,
+    TRANSCRIPTS,
+    Row,
+    Table,
+    Tokenize,
+    check_last_turn,
+    cut_episode,
+    cut_prompt,
+    prompt_room,
+    tokenizer_for,
+)
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.judges import scoring_as, until_last_reply
+from jaxrl_lm.models import PREFERENCE, PROCESS, REWARD, Scoring, Text, Tokenizer, conversation, without_early_turns
+from jaxrl_lm.runtime import Model, Trajectory, TrajectoryGroup
 from jaxrl_lm.training._arrays import HIDDEN, POLICY
 from jaxrl_lm.training._method import Method
 
 
 def with_task(model: Model, config: Mapping[str, Any]) -> Model:
     """An abstract model as the run with this config, or with this record of one, trains and saves it."""
-    task, (pad_id, pad_token) = config["model"].get("task"), text.padding(model.tokenizer)
+    task, (pad_id, pad_token) = config["model"].get("task"), models.padding(model.tokenizer)
     padding: dict[str, Any] = {"pad_id": pad_id, "pad_token": pad_token}
     separator, own = config.get("step_separator") or SEPARATOR, model.decoder.config.scoring
     rubric = own.rubric if own and config["model"].get("rubric") is None else config["model"].get("rubric")
@@ -76,7 +80,9 @@ def task_tokenizer(config: ConfigDict, policy: Model, method: Method, tables: Se
     return functools.partial(_both_orders, policy, config.max_length) if task == PREFERENCE else whole
 
 
-def _whole_texts(model: Model, limit: int, size: int | None, is_literal: bool, row: Row) -> tuple[Group, bool]:
+def _whole_texts(
+    model: Model, limit: int, size: int | None, is_literal: bool, row: Row
+) -> tuple[TrajectoryGroup, bool]:
     """Each prompt and response in one piece, up to the token at which transformers reads the score."""
     prompt, responses = row.prompt, row.responses[:size]
     tokenizer = model.tokenizer if isinstance(prompt, str) else tokenizer_for(model.tokenizer, row.columns)
@@ -100,33 +106,33 @@ def _whole_texts(model: Model, limit: int, size: int | None, is_literal: bool, r
         prompt = without_early_turns(prompt, lambda shorter: len(tokenizer.encode_prompt(shorter)) <= room)
         texts = encode_with(prompt)
         check_last_turn(*lengths(prompt, texts), limit)
-    if not (shared := min(text.shared_length(*texts), min(map(len, texts)) - 1)):
+    if not (shared := min(models.shared_length(*texts), min(map(len, texts)) - 1)):
         rooted = [Trajectory(x[1:limit], [0] * len(x[1:limit]), len(x) <= limit, [(0, x[:1])]) for x in texts]
-        return Group(texts[0][:1], rooted), is_cut
+        return TrajectoryGroup(texts[0][:1], rooted), is_cut
     if isinstance(prompt, str):
         kept = cut_prompt(texts[0][:shared], prompt_room(limit, max(map(len, texts)) - shared), tokenizer.bos_id)
     else:
         shared = min(shared, limit - 1)
         kept = texts[0][:shared]
     episodes = [cut_episode(Trajectory(x[shared:], [0] * len(x[shared:])), limit - len(kept)) for x in texts]
-    return Group(kept, episodes), is_cut
+    return TrajectoryGroup(kept, episodes), is_cut
 
 
 def _whole_text(tokenizer: Tokenizer, prompt: Text, response: Text, is_literal: bool) -> list[int]:
     if isinstance(prompt, str) and isinstance(response, str):
         joined = prompt + response
-        ids = text.text_ids(tokenizer, tokenizer.escape(joined) if is_literal else joined, ended=True)
+        ids = models.text_ids(tokenizer, tokenizer.escape(joined) if is_literal else joined, ended=True)
     else:
-        ids = text.conversation_ids(tokenizer, conversation(prompt, until_last_reply(response)))
-    return text.until_read(ids, text.padding(tokenizer)[0])
+        ids = models.conversation_ids(tokenizer, conversation(prompt, until_last_reply(response)))
+    return models.until_read(ids, models.padding(tokenizer)[0])
 
 
-def _both_orders(model: Model, limit: int, row: Row) -> tuple[Group, bool]:
+def _both_orders(model: Model, limit: int, row: Row) -> tuple[TrajectoryGroup, bool]:
     """Two episodes of two actions: the letter of one response where the chosen comes first, and where it comes last."""
     scoring, (chosen, rejected) = model.decoder.config.scoring, map(until_last_reply, row.responses[:2])
     assert scoring is not None
-    (asked, swapped), letters, is_cut = text.comparison_ids(
+    (asked, swapped), letters, is_cut = models.comparison_ids(
         model.tokenizer, scoring.rubric, row.prompt, chosen, rejected, limit
     )
     orders = (letters, letters[::-1]) if asked != swapped else (letters, letters)  # Equal episodes are dropped.
-    return Group(asked, [Trajectory(x, [0, 1], rewrites=[(1, swapped)]) for x in orders]), is_cut
+    return TrajectoryGroup(asked, [Trajectory(x, [0, 1], rewrites=[(1, swapped)]) for x in orders]), is_cut

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 
 from jax.sharding import Mesh
 
-from jaxrl_lm._accelerators import peak_flops
-from jaxrl_lm.runtime._flops import attention_flops, layer_weights, output_weights
+from jaxrl_lm.accelerators import peak_flops
+from jaxrl_lm.runtime import attention_flops, layer_weights, output_weights
 from jaxrl_lm.training._arrays import by_role
 from jaxrl_lm.training._learner import Staged
 from jaxrl_lm.training._plan import Plan

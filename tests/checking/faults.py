@@ -8,9 +8,8 @@ import jax.numpy as jnp
 
 from jaxrl_lm import cli
 from jaxrl_lm.checking import _comparisons, _workload
-from jaxrl_lm.runtime import _attention
+from jaxrl_lm.runtime import Layer, _attention
 from jaxrl_lm.runtime._attention_pallas import Triton
-from jaxrl_lm.runtime._attention_trial import Layer
 
 
 class WindowTooWide(Triton):

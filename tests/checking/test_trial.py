@@ -8,12 +8,9 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm.checking._comparisons import compare_kernels
-from jaxrl_lm.runtime import _attention
-from jaxrl_lm.runtime._attention import choose_kernel, kernel_error, kernel_for
+from jaxrl_lm.runtime import TOLERANCE, Layer, _attention, choose_kernel, describe_model, kernel_error, kernel_for
 from jaxrl_lm.runtime._attention_blockwise import Blockwise
 from jaxrl_lm.runtime._attention_pallas import Mosaic, Triton
-from jaxrl_lm.runtime._attention_trial import TOLERANCE, Layer
-from jaxrl_lm.runtime._model import describe_model
 from tests import tiny
 from tests.checking import faults
 from tests.helpers import distance, single_device

@@ -7,8 +7,8 @@ import scipy.stats
 
 import jaxrl_lm
 from jaxrl_lm import UserError, search
-from jaxrl_lm._api._summary import mark_correct, summarize
-from jaxrl_lm.training._folder import RunFolder
+from jaxrl_lm.api._summary import mark_correct, summarize
+from jaxrl_lm.training import RunFolder
 from jaxrl_lm.training._identity import describe_run
 from tests import tiny
 from tests.envs.games import Echo

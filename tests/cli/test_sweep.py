@@ -6,8 +6,8 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm.cli import main
+from jaxrl_lm.training import Trainer
 from jaxrl_lm.training._commits import commits_after
-from jaxrl_lm.training._step import Trainer
 from tests import tiny
 from tests.helpers import flags, without_timing
 

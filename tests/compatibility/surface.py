@@ -10,8 +10,8 @@ import inspect
 
 import jaxrl_lm
 from jaxrl_lm.cli._parser import _OPEN, _build_parser
+from jaxrl_lm.config._keys import KEYS
 from jaxrl_lm.recipes import _names
-from jaxrl_lm.training.config._keys import KEYS
 
 # Users get these from a function, and only these of their members are documented.
 _MEMBERS = {"Batch": {"mask"}, "Model": {"params", "mesh", "pack", "readouts", "split", "join", "with_params"}}

@@ -7,11 +7,9 @@ import pytest
 from flax.traverse_util import unflatten_dict
 
 import jaxrl_lm
-from jaxrl_lm.training._method_setup import build_method
-from jaxrl_lm.training._migrations import migrate, with_stored_defaults
-from jaxrl_lm.training.config._functions import function_name
-from jaxrl_lm.training.config._keys import may_change
-from jaxrl_lm.training.config._resolve import REQUIRED, flatten, resolve
+from jaxrl_lm.config import REQUIRED, flatten, function_name, may_change, resolve
+from jaxrl_lm.training import build_method, with_stored_defaults
+from jaxrl_lm.training._migrations import migrate
 
 STORED = json.loads(Path(__file__).with_name("settings-v1.json").read_text(encoding="utf-8"))
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrl_lm import UserError, inspect
-from jaxrl_lm.data._rows import read_table
+from jaxrl_lm.data import read_table
 
 ASK, MORE = ({"role": "user", "content": text} for text in ("Q", "More"))
 YES, NO = ({"role": "assistant", "content": text} for text in ("Yes", "No"))

@@ -5,10 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrl_lm import UserError
-from jaxrl_lm.data._examples import encode
-from jaxrl_lm.data._order import Order, hold_out
-from jaxrl_lm.data._rows import read_table
-from jaxrl_lm.models._tokenizer import Tokenizer
+from jaxrl_lm.data import Order, encode, hold_out, read_table
+from jaxrl_lm.models import Tokenizer
 from tests import tiny
 
 

@@ -14,9 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrl_lm import UserError, inspect
-from jaxrl_lm.data import _json
+from jaxrl_lm.data import _json, read_table
 from jaxrl_lm.data._parts import MAX_CHARACTERS
-from jaxrl_lm.data._rows import read_table
 
 ASK, YES, NO = ({"role": r, "content": c} for r, c in (("user", 'Q, "é"\n?'), ("assistant", "Y"), ("assistant", "N")))
 PAIRS = [{"prompt": [ASK], "chosen": [YES], "rejected": [NO], "weight": x, "id": f"00{x}"} for x in (1, 2.5)]

@@ -10,11 +10,10 @@ import numpy as np
 import pytest
 
 import jaxrl_lm
+from jaxrl_lm.config import resolve
+from jaxrl_lm.training import Trainer, make_plan
 from jaxrl_lm.training._array_store import ArrayStore
-from jaxrl_lm.training._plan import make_plan
 from jaxrl_lm.training._reference_cache import ReferenceCache
-from jaxrl_lm.training._step import Trainer
-from jaxrl_lm.training.config._resolve import resolve
 from tests import tiny
 from tests.helpers import pack_groups, without_timing
 

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 import jaxrl_lm
 from jaxrl_lm import UserError, inspect
-from jaxrl_lm.data._rows import read_table
-from jaxrl_lm.training._plan import make_plan
-from jaxrl_lm.training.config._resolve import resolve
+from jaxrl_lm.config import resolve
+from jaxrl_lm.data import read_table
+from jaxrl_lm.training import make_plan
 from tests import tiny
 from tests.helpers import roll_out
 

@@ -11,11 +11,10 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm._api._inspect import inspected_rows
-from jaxrl_lm.data import _store
-from jaxrl_lm.data._rows import read_table
-from jaxrl_lm.training._plan import make_plan
-from jaxrl_lm.training.config._resolve import resolve
+from jaxrl_lm.api import inspected_rows
+from jaxrl_lm.config import resolve
+from jaxrl_lm.data import _store, read_table
+from jaxrl_lm.training import make_plan
 from tests import tiny
 from tests.data.test_dialects import CASES
 from tests.data.test_formats import PAIRS, WRITERS, save

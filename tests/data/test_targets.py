@@ -9,10 +9,9 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError, losses
-from jaxrl_lm.data._rows import read_table
-from jaxrl_lm.data._targets import add_targets
-from jaxrl_lm.training._plan import make_plan
-from jaxrl_lm.training.config._resolve import resolve
+from jaxrl_lm.config import resolve
+from jaxrl_lm.data import add_targets, read_table
+from jaxrl_lm.training import make_plan
 
 
 def pair(prompt, first, second, **columns):

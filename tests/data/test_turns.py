@@ -6,10 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrl_lm import UserError, inspect
-from jaxrl_lm.data._examples import encode
-from jaxrl_lm.data._rows import read_table
-from jaxrl_lm.models._tokenizer import Tokenizer
-from jaxrl_lm.runtime._episodes import describe
+from jaxrl_lm.data import encode, read_table
+from jaxrl_lm.models import Tokenizer
+from jaxrl_lm.runtime import describe
 from jaxrl_lm.training._rows import data_rewards
 from tests import tiny
 from tests.helpers import trainer_for

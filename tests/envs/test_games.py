@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from jaxrl_lm import UserError
-from jaxrl_lm.envs._maze import Maze
-from jaxrl_lm.envs._wordle import Wordle, marks
+from jaxrl_lm.envs import Maze, Wordle
+from jaxrl_lm.envs._wordle import marks
 from jaxrl_lm.envs._words import WORDS
 
 ACTIONS = ["move left", "move right", "move up", "move down"]

@@ -9,10 +9,8 @@ import threading
 import numpy as np
 import pytest
 
-from jaxrl_lm import UserError, _watchdog
-from jaxrl_lm.envs import _instances
-from jaxrl_lm.envs._instances import Maker, instances
-from jaxrl_lm.envs._interface import Problem
+from jaxrl_lm import UserError, timeouts
+from jaxrl_lm.envs import Maker, Problem, _instances, instances
 from tests.envs.games import scripted
 from tests.helpers import ROOT
 
@@ -174,7 +172,7 @@ def test_the_last_resort_follows_the_earliest_of_overlapping_deadlines(monkeypat
     timer = []
     monkeypatch.setattr(faulthandler, "dump_traceback_later", lambda seconds, **_: timer.append(round(seconds, -2)))
     monkeypatch.setattr(faulthandler, "cancel_dump_traceback_later", lambda: timer.append(None))
-    watchdog = _watchdog.Watchdog()
+    watchdog = timeouts.Watchdog()
     for ticket in [watchdog.start(seconds) for seconds in (2000, 1000, 3000)]:
         watchdog.stop(ticket)
     assert timer == [2000, 1000, 3000, None]
@@ -182,11 +180,11 @@ def test_the_last_resort_follows_the_earliest_of_overlapping_deadlines(monkeypat
 
 LOCKED = """
 import asyncio, re
-from jaxrl_lm import _watchdog
+from jaxrl_lm import timeouts
 from jaxrl_lm.envs._instances import Instance, Maker
 from jaxrl_lm.envs._interface import Problem
 
-_watchdog.GRACE = 1
+timeouts.GRACE = 1
 maker = Maker(lambda: re.match("(a+)+b", "a" * 99), "game", 1)
 asyncio.run(Instance(maker, Problem(0, {}), print).reset())
 """

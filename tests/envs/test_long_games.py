@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from jaxrl_lm.envs._interface import Opening
-from jaxrl_lm.envs._transcript import History, Writer, as_messages
+from jaxrl_lm.envs import History, Opening, Writer, as_messages
 from jaxrl_lm.models._template import Template
 from tests import tiny
 from tests.models.test_chat import FORGETFUL, MOVING_SYSTEM, SYSTEM, tokenizer_with

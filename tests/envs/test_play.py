@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 import jaxrl_lm
-from jaxrl_lm import UserError, _waiting
+from jaxrl_lm import UserError, timeouts
 from jaxrl_lm.envs import Tools
-from jaxrl_lm.models._tokenizer import Tokenizer
+from jaxrl_lm.models import Tokenizer
 from jaxrl_lm.sampling._programs import Executor
 from jaxrl_lm.search import ILQL, Grounded
 from tests import tiny
@@ -128,7 +128,7 @@ def test_no_more_than_a_batch_of_environments_is_open(model):
 
 
 def test_an_async_step_that_blocks_the_loop_is_named_and_the_others_are_closed(model, monkeypatch):
-    monkeypatch.setattr(_waiting, "_exit_despite_stuck_threads", lambda: None)
+    monkeypatch.setattr(timeouts, "_exit_despite_stuck_threads", lambda: None)
     closed = threading.Event()
 
     async def block():

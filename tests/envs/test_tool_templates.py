@@ -11,10 +11,9 @@ import tokenizers
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.envs import Tools
+from jaxrl_lm.envs import Tools, Writer
 from jaxrl_lm.envs._interface import as_opening
-from jaxrl_lm.envs._transcript import Writer
-from jaxrl_lm.models._tokenizer import Tokenizer
+from jaxrl_lm.models import Tokenizer
 from jaxrl_lm.search import Grounded
 from tests import tiny
 from tests.helpers import single_device

@@ -9,12 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrl_lm import UserError
-from jaxrl_lm.envs import Arithmetic, Tools, calculator
+from jaxrl_lm.envs import Arithmetic, Tools, Writer, calculator
 from jaxrl_lm.envs._calls import MARKS
 from jaxrl_lm.envs._interface import as_opening
-from jaxrl_lm.envs._transcript import Writer
-from jaxrl_lm.models._tokenizer import Tokenizer
-from jaxrl_lm.models._tool_text import FORMAT
+from jaxrl_lm.models import FORMAT, Tokenizer
 from tests import tiny
 from tests.helpers import SMOLLM2
 
@@ -198,7 +196,7 @@ def test_tools_are_spelled_out_if_the_template_would_not_show_them(tmp_path, tem
 
 @pytest.mark.slow
 def test_smollm2_is_told_of_its_tools():
-    from jaxrl_lm.models._hub import locate
+    from jaxrl_lm.models import locate
 
     (prompt, reply), _ = conversation(Tokenizer(locate(SMOLLM2, weights=False)))
     assert prompt.startswith("<|im_start|>system\nYou can call these tools:")

@@ -8,12 +8,12 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError, advantages
+from jaxrl_lm.config import REQUIRED
 from jaxrl_lm.recipes import _recipes
-from jaxrl_lm.training._checkpoints import complete_steps
+from jaxrl_lm.training import complete_steps
 from jaxrl_lm.training._environments import bind_environment
 from jaxrl_lm.training._folder import FORMAT_VERSION
 from jaxrl_lm.training._identity import describe_run, differences
-from jaxrl_lm.training.config._resolve import REQUIRED
 from tests import tiny
 from tests.envs.games import Echo, scripted
 from tests.envs.test_play import STOPS

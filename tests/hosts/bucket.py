@@ -57,11 +57,10 @@ def check(root, local):
     import pytest
 
     import jaxrl_lm
-    from jaxrl_lm import UserError, _gcs
+    from jaxrl_lm import UserError, files
     from jaxrl_lm.models import _shards
     from jaxrl_lm.runtime._compilation_cache import _RunCache
-    from jaxrl_lm.training._checkpoints import complete_steps
-    from jaxrl_lm.training._folder import RunFolder, read_records
+    from jaxrl_lm.training import RunFolder, complete_steps, read_records
     from tests import tiny
     from tests.helpers import flags, flat
     from tests.hosts import scenarios
@@ -92,7 +91,7 @@ def check(root, local):
     for path in (folder.model, exported):
         np.testing.assert_allclose(flat(jaxrl_lm.load_model(path).params), flat(expected.model.params), atol=1e-5)
     Cluster(["call", "export_in_shards", root, "gs://bucket/halves"]).succeed()
-    scenarios.check_shards(root, _gcs.as_path("gs://bucket/halves"), writers=2)
+    scenarios.check_shards(root, files.as_path("gs://bucket/halves"), writers=2)
     for dtype, most in (("bfloat16", 30_000), ("float32", 10**9)):  # Nothing of the earlier export is left.
         _shards.MOST_BYTES = most
         jaxrl_lm.train("grpo", folder.path, remote | {"export_dtype": dtype})

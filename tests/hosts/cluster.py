@@ -53,14 +53,14 @@ class Cluster:
 def _main():
     from jax._src.lib import _jax
 
-    from jaxrl_lm import _hosts, cli
+    from jaxrl_lm import cli, hosts
     from tests.hosts import programs, scenarios
 
     # By default Gloo listens at whatever the machine's name resolves to.
     _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
     if sys.argv[1] != "call":
         sys.exit(cli.main())
-    _hosts.join(False)
+    hosts.join(False)
     (vars(programs) | vars(scenarios))[sys.argv[2]](*sys.argv[3:])
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxrl_lm
-from jaxrl_lm.training._folder import read_records
+from jaxrl_lm.training import read_records
 from tests import tiny
 from tests.helpers import flat, without_timing
 from tests.hosts import scenarios

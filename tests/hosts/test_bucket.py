@@ -11,9 +11,9 @@ from etils import epath
 from gcsfs.extended_gcsfs import ExtendedGcsFileSystem
 
 import jaxrl_lm
-from jaxrl_lm import UserError, _gcs
-from jaxrl_lm._errors import TemporaryError
-from jaxrl_lm._files import write_atomically
+from jaxrl_lm import UserError, files
+from jaxrl_lm.errors import TemporaryError
+from jaxrl_lm.files import write_atomically
 from tests.helpers import ROOT, run
 
 
@@ -54,12 +54,12 @@ def test_an_upload_that_breaks_off_leaves_the_old_object_whole(monkeypatch):
     name = "gs://bucket/run/config.json"
     objects = {name: b"old"}
     assert inspect.iscoroutinefunction(ExtendedGcsFileSystem._is_zonal_bucket)
-    monkeypatch.setattr(_gcs, "_system", lambda: Zonal(objects, breaks=True))
+    monkeypatch.setattr(files, "_system", lambda: Zonal(objects, breaks=True))
     with pytest.raises(TemporaryError):
-        write_atomically(_gcs.as_path(name), "new")
+        write_atomically(files.as_path(name), "new")
     assert objects[name] == b"old"
-    monkeypatch.setattr(_gcs, "_system", lambda: Zonal(objects, breaks=False))
-    write_atomically(_gcs.as_path(name), "new")
+    monkeypatch.setattr(files, "_system", lambda: Zonal(objects, breaks=False))
+    write_atomically(files.as_path(name), "new")
     assert objects == {name: b"new"}
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from jaxrl_lm import UserError
-from jaxrl_lm.runtime._compilation_cache import SECRET, cached_in, secret_for, user_secret
+from jaxrl_lm.runtime import SECRET, cached_in, secret_for
+from jaxrl_lm.runtime._compilation_cache import user_secret
 from tests.hosts.cluster import Cluster
 
 

@@ -17,8 +17,7 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.training._checkpoints import complete_steps
-from jaxrl_lm.training._folder import read_records
+from jaxrl_lm.training import complete_steps, read_records
 from tests import tiny
 from tests.helpers import COMMAND, ROOT, flags, flat, run, vowels, without_timing
 from tests.hosts import scenarios

@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from jaxrl_lm import UserError
-from jaxrl_lm._hosts import _wire, decode, encode
+from jaxrl_lm import UserError, hosts
+from jaxrl_lm.hosts import decode, encode
 from jaxrl_lm.rollouts import Codec, Episode, Group, Layout, Row, from_bytes, in_layout, to_arrays, to_bytes
 from jaxrl_lm.rollouts._episode import Score
 from jaxrl_lm.training import _padded
@@ -65,7 +65,7 @@ def test_the_joined_batch_is_that_of_all_groups(seed, monkeypatch):
         arrays = in_layout(own, layout._replace(shape=(len(own), *shape[1:])))
         return join_hosts(lambda: Padded.of(own, arrays), in_layout([], layout._replace(shape=shape)))
 
-    monkeypatch.setattr(_padded, "gather", lambda fn: list(map(decode, _wire.exchange(encode(fn())))))
+    monkeypatch.setattr(_padded, "gather", lambda fn: list(map(decode, hosts.exchange(encode(fn())))))
     expected = Padded.of(groups, to_arrays(groups, shape))
     for batch in on_threads(monkeypatch, pad, shares)[0]:
         assert (batch.groups, batch.rows, batch.origins) == (expected.groups, expected.rows, expected.origins)

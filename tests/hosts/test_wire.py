@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrl_lm._hosts import _sharing, _wire
+from jaxrl_lm import hosts
 from tests.hosts.threads import on_threads
 
 PLAIN = st.recursive(
@@ -17,12 +17,12 @@ PLAIN = st.recursive(
 
 @given(PLAIN)
 def test_plain_data_arrives_as_it_was_sent(value):
-    assert repr(_wire.decode(_wire.encode(value))) == repr(value)
+    assert repr(hosts.decode(hosts.encode(value))) == repr(value)
 
 
 def test_arrays_keep_their_dtype_and_scalars_become_numbers():
     array = np.arange(6, dtype=np.float32).reshape(2, 3).T / 7
-    received, *rest = _wire.decode(_wire.encode([array, np.float32(0.5), np.True_, np.str_("a")]))
+    received, *rest = hosts.decode(hosts.encode([array, np.float32(0.5), np.True_, np.str_("a")]))
     np.testing.assert_array_equal(received, array, strict=True)
     assert repr(rest) == "[0.5, True, 'a']"
 
@@ -33,21 +33,21 @@ def test_arrays_keep_their_dtype_and_scalars_become_numbers():
 )
 def test_messages_of_any_lengths_arrive_and_are_not_padded_to_the_longest(lengths, monkeypatch):
     messages = [np.random.default_rng(host).bytes(length) for host, length in enumerate(lengths)]
-    results, carried = on_threads(monkeypatch, _wire.exchange, messages)
+    results, carried = on_threads(monkeypatch, hosts.exchange, messages)
     assert all(x == messages for x in results)
     assert carried <= 2 * sum(lengths) + 2**16
 
 
-@pytest.mark.parametrize("hosts", [1, 2, 3, 64])
-def test_the_shares_are_even_and_cover_every_item_once(hosts, monkeypatch):
+@pytest.mark.parametrize("host_count", [1, 2, 3, 64])
+def test_the_shares_are_even_and_cover_every_item_once(host_count, monkeypatch):
     def share(count, index):
         monkeypatch.setattr(
-            _sharing, "jax", types.SimpleNamespace(process_index=lambda: index, process_count=lambda: hosts)
+            hosts, "jax", types.SimpleNamespace(process_index=lambda: index, process_count=lambda: host_count)
         )
-        with _sharing.sharing():
-            return _sharing.own_share(count)
+        with hosts.sharing():
+            return hosts.own_share(count)
 
     for count in (0, 1, 5, 64, 131):
-        shares = [share(count, index) for index in range(hosts)]
+        shares = [share(count, index) for index in range(host_count)]
         assert [i for x in shares for i in x] == list(range(count))
         assert max(map(len, shares)) - min(map(len, shares)) <= 1

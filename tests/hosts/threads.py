@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from jaxrl_lm._hosts import _wire
+from jaxrl_lm import hosts
 
 
 def on_threads(monkeypatch, fn, inputs):
@@ -32,7 +32,7 @@ def on_threads(monkeypatch, fn, inputs):
         process_allgather=lambda words: counted(all_gather(words)),
         broadcast_one_to_all=lambda words, is_source: counted(all_gather(words * is_source).sum(0, np.uint32)),
     )
-    monkeypatch.setattr(_wire, "multihost_utils", collectives)
-    monkeypatch.setattr(_wire.jax, "process_index", lambda: own.index)
+    monkeypatch.setattr(hosts, "multihost_utils", collectives)
+    monkeypatch.setattr(hosts.jax, "process_index", lambda: own.index)
     with ThreadPoolExecutor(len(inputs)) as pool:
         return list(pool.map(play, range(len(inputs)))), sum(carried) / len(inputs)

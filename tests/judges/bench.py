@@ -6,11 +6,10 @@ import jax
 import numpy as np
 
 from jaxrl_lm import rollouts
-from jaxrl_lm.data._table import Row, Table
-from jaxrl_lm.runtime._episodes import Trajectory
-from jaxrl_lm.runtime._model import describe_model
-from jaxrl_lm.training._rewards import build_panels
-from jaxrl_lm.training.config._resolve import make_config
+from jaxrl_lm.config import make_config
+from jaxrl_lm.data import Row, Table
+from jaxrl_lm.runtime import Trajectory, describe_model
+from jaxrl_lm.training import build_panels
 from tests import tiny
 from tests.helpers import single_device
 

@@ -9,10 +9,8 @@ from flax.traverse_util import flatten_dict
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.judges._comparer import Comparer
-from jaxrl_lm.judges._follow_ups import FollowUps
-from jaxrl_lm.judges._steps import StepScorer
-from jaxrl_lm.models._distilbert import DistilBert, read_classifier_config
+from jaxrl_lm.judges import Comparer, FollowUps, StepScorer
+from jaxrl_lm.models import DistilBert, read_classifier_config
 from tests import tiny
 from tests.helpers import single_device
 from tests.judges.bench import write_classifier

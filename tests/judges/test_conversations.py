@@ -5,11 +5,10 @@ import datetime
 import pytest
 
 import jaxrl_lm
+from jaxrl_lm.config import resolve
 from jaxrl_lm.judges._texts import plain
-from jaxrl_lm.models._scored_text import comparison_ids
-from jaxrl_lm.models._tokenizer import Tokenizer
-from jaxrl_lm.training._plan import make_plan
-from jaxrl_lm.training.config._resolve import resolve
+from jaxrl_lm.models import Tokenizer, comparison_ids
+from jaxrl_lm.training import make_plan
 from tests import tiny
 from tests.helpers import single_device
 from tests.judges.bench import write_classifier

@@ -7,11 +7,11 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError, advantages
-from jaxrl_lm.judges._services import Progress
+from jaxrl_lm.config import resolve
+from jaxrl_lm.judges import Progress
 from jaxrl_lm.judges._spans import token_bounds
 from jaxrl_lm.rollouts import Log
-from jaxrl_lm.runtime._episodes import Trajectory
-from jaxrl_lm.training.config._resolve import resolve
+from jaxrl_lm.runtime import Trajectory
 from tests import tiny
 from tests.judges.bench import Bench, texts_of
 

@@ -7,10 +7,8 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.judges._comparer import Comparer
-from jaxrl_lm.judges._follow_ups import FollowUps
-from jaxrl_lm.models._scored_text import comparison_ids
-from jaxrl_lm.models._tokenizer import Tokenizer
+from jaxrl_lm.judges import Comparer, FollowUps
+from jaxrl_lm.models import Tokenizer, comparison_ids
 from tests import tiny
 from tests.helpers import single_device
 from tests.judges.bench import Bench, texts_of, write_classifier

@@ -5,7 +5,7 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.judges._comparer import Comparer
+from jaxrl_lm.judges import Comparer
 from tests import tiny
 from tests.helpers import pack_groups, trainer_for, vowels
 from tests.judges.bench import Bench, write_classifier

@@ -12,8 +12,8 @@ import time
 import pytest
 
 from jaxrl_lm import UserError
-from jaxrl_lm.judges._function import RewardFunction
-from jaxrl_lm.training._checkpoints import complete_steps
+from jaxrl_lm.judges import RewardFunction
+from jaxrl_lm.training import complete_steps
 from tests import tiny
 from tests.helpers import COMMAND, ROOT, flags
 

@@ -6,15 +6,15 @@ import tempfile
 import pytest
 
 from jaxrl_lm import UserError, get_config
-from jaxrl_lm._accelerators import parse_tpu
+from jaxrl_lm.accelerators import parse_tpu
 from jaxrl_lm.cli import main
+from jaxrl_lm.config import resolve
 from jaxrl_lm.launch import _bundle, _ssh
 from jaxrl_lm.launch._access import Needs, check_access
 from jaxrl_lm.launch._gcloud import Place, Rental
 from jaxrl_lm.launch._job import Job
 from jaxrl_lm.launch._rehearsal import _remote_models
 from jaxrl_lm.launch._room import memory_for_weights
-from jaxrl_lm.training.config._resolve import resolve
 from tests.helpers import run
 from tests.launch.cloud import ACCOUNT, RUN, iam, wait_until
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from jaxrl_lm import UserError
-from jaxrl_lm._accelerators import parse_tpu
+from jaxrl_lm.accelerators import parse_tpu
 from jaxrl_lm.cli import main
 from jaxrl_lm.launch import _gke
 from jaxrl_lm.launch._gcloud import Place

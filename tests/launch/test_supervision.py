@@ -11,7 +11,7 @@ import pytest
 
 from jaxrl_lm.cli import main
 from jaxrl_lm.launch import _supervisor, _vms
-from jaxrl_lm.runtime._compilation_cache import secret_for
+from jaxrl_lm.runtime import secret_for
 from tests.launch.cloud import RUN, TOKEN, WHERE, wait_until
 
 ONE, TWO = [*RUN, "--tpu=v5e-8", "--yes"], [*RUN, "--tpu=v4-16", "--yes"]

@@ -9,8 +9,8 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError, advantages, losses, mdp, metrics
-from jaxrl_lm.training._plan import settle_streams
-from jaxrl_lm.training.config._resolve import resolve
+from jaxrl_lm.config import resolve
+from jaxrl_lm.training import settle_streams
 from tests import oracle, tiny
 from tests.policy_batches import apply, close, random_batch
 

@@ -13,8 +13,8 @@ import scipy.optimize
 from numpy.testing import assert_allclose
 
 from jaxrl_lm import advantages, losses
-from jaxrl_lm.losses._turns import archer, bc, filtered_bc, loop, refuel
-from jaxrl_lm.mdp._kinds import OWN, REPLAYED
+from jaxrl_lm.losses import archer, bc, filtered_bc, loop, refuel
+from jaxrl_lm.mdp import OWN, REPLAYED
 
 pytestmark = pytest.mark.usefixtures("float64")
 

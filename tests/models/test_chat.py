@@ -7,9 +7,8 @@ import tokenizers
 from numpy.testing import assert_allclose
 
 import jaxrl_lm
-from jaxrl_lm.data._examples import encode
-from jaxrl_lm.data._rows import read_table
-from jaxrl_lm.models._tokenizer import Tokenizer
+from jaxrl_lm.data import encode, read_table
+from jaxrl_lm.models import Tokenizer
 from tests import tiny
 from tests.helpers import single_device
 

@@ -7,8 +7,7 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.models._config import read_decoder_config
-from jaxrl_lm.models._decoder import Decoder
+from jaxrl_lm.models import Decoder, read_decoder_config
 from tests.helpers import tiered
 from tests.models.published import PARAMETERS, published
 

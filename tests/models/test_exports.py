@@ -8,9 +8,7 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.models import _shards
-from jaxrl_lm.models._tokenizer import Tokenizer
-from jaxrl_lm.models._tokenizer_files import import_transformers
+from jaxrl_lm.models import Tokenizer, _shards, import_transformers
 from tests import tiny
 from tests.helpers import single_device, vowels
 from tests.judges.bench import write_classifier

@@ -11,16 +11,11 @@ from hypothesis import strategies as st
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.data._examples import Encoder, encode, prompt_to_sample
-from jaxrl_lm.data._rows import read_table
-from jaxrl_lm.data._stream import Stream
-from jaxrl_lm.data._targets import add_targets
+from jaxrl_lm.config import parse_value, resolve
+from jaxrl_lm.data import Encoder, Stream, add_targets, encode, prompt_to_sample, read_table
 from jaxrl_lm.envs._calls import find_calls
-from jaxrl_lm.models import _scored_text
-from jaxrl_lm.models._messages import normal_form
-from jaxrl_lm.models._tokenizer import Tokenizer
-from jaxrl_lm.training._plan import make_plan
-from jaxrl_lm.training.config._resolve import parse_value, resolve
+from jaxrl_lm.models import Tokenizer, _scored_text, normal_form
+from jaxrl_lm.training import make_plan
 from tests import tiny
 from tests.helpers import single_device, vowels
 from tests.models.test_chat import SYSTEM, chat
@@ -412,7 +407,7 @@ def test_turns_beyond_the_limit_are_never_rendered(tokenizer_of, is_logged):
 def test_score_cuts_no_row_that_fits_the_context(tmp_path, monkeypatch):
     model = tiny.write_model(tmp_path, "llama", max_position_embeddings=8192)
     # Only the tokens are in question, so the model is not run.
-    monkeypatch.setattr("jaxrl_lm._api._score._score", lambda examples, *_: examples)
+    monkeypatch.setattr("jaxrl_lm.api._score._score", lambda examples, *_: examples)
     fits, too_long = jaxrl_lm.score([{"prompt": "a", "completion": "b" * n} for n in (5000, 9000)], model)
     assert len(fits.group.episodes[0].actions) == 5001 and not fits.truncated
     assert len(too_long.group.prompt) + len(too_long.group.episodes[0].actions) == 8192

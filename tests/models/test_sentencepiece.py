@@ -15,8 +15,7 @@ from numpy.testing import assert_allclose
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.models._tokenizer import Tokenizer
-from jaxrl_lm.models._tokenizer_files import import_transformers
+from jaxrl_lm.models import Tokenizer, import_transformers
 from tests import tiny
 from tests.helpers import ROOT, single_device, tiered
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrl_lm import UserError
-from jaxrl_lm.models._tokenizer import Tokenizer, load_pretrained
+from jaxrl_lm.models import Tokenizer, load_pretrained
 from tests.tiny import BOS, EOS, START, TEMPLATE, write_tokenizer
 
 ASK = [{"role": "user", "content": "Hi"}]

@@ -17,11 +17,8 @@ import pytest
 import tokenizers
 
 from jaxrl_lm import UserError
-from jaxrl_lm.data._examples import encode
-from jaxrl_lm.data._rows import read_table
-from jaxrl_lm.models._messages import conversation
-from jaxrl_lm.models._scored_text import conversation_ids
-from jaxrl_lm.models._tokenizer import Tokenizer, load_pretrained
+from jaxrl_lm.data import encode, read_table
+from jaxrl_lm.models import Tokenizer, conversation, conversation_ids, load_pretrained
 from tests import tiny
 
 if not (_trl := importlib.util.find_spec("trl")):

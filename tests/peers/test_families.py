@@ -8,9 +8,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxrl_lm
-from jaxrl_lm.judges._steps import StepScorer
-from jaxrl_lm.models import _shards
-from jaxrl_lm.models._config import read_decoder_config
+from jaxrl_lm.judges import StepScorer
+from jaxrl_lm.models import _shards, read_decoder_config
 from tests import tiny
 from tests.helpers import distance, tiered, vowels
 from tests.models.published import PARAMETERS, published

@@ -8,7 +8,7 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import losses
-from jaxrl_lm.judges._steps import StepScorer
+from jaxrl_lm.judges import StepScorer
 from tests import tiny
 from tests.helpers import distance, pack_groups, roll_out, trainer_for
 from tests.judges.bench import Bench, write_classifier

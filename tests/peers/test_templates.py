@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 import tokenizers
 
-from jaxrl_lm.envs._interface import Opening
-from jaxrl_lm.envs._transcript import Writer
-from jaxrl_lm.models._tokenizer import Tokenizer, load_pretrained
-from jaxrl_lm.runtime._history import whole_episode
+from jaxrl_lm.envs import Opening, Writer
+from jaxrl_lm.models import Tokenizer, load_pretrained
+from jaxrl_lm.runtime import whole_episode
 from tests import tiny
 from tests.envs.test_long_games import check_game
 from tests.models.test_chat import SYSTEM, chat

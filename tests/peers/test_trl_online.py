@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import jaxrl_lm
-from jaxrl_lm.training._method_setup import build_method
-from jaxrl_lm.training.config._resolve import resolve
+from jaxrl_lm.config import resolve
+from jaxrl_lm.training import build_method
 from tests import tiny
 from tests.helpers import distance
 from tests.peers.pair import QUIET, Pair, datasets, transformers, trl

@@ -1,8 +1,7 @@
 import jax
 import pytest
 
-from jaxrl_lm.runtime._compiler import compiler_options
-from jaxrl_lm.runtime._readouts import outermost_readouts
+from jaxrl_lm.runtime import compiler_options, outermost_readouts
 
 
 @pytest.fixture

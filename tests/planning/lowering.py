@@ -7,15 +7,13 @@ import jax
 import pytest
 
 import jaxrl_lm
-from jaxrl_lm._accelerators import parse_tpu
-from jaxrl_lm.planning import _topology
+from jaxrl_lm.accelerators import parse_tpu
+from jaxrl_lm.config import parse_value
+from jaxrl_lm.planning import _topology, resolve_without_data
 from jaxrl_lm.planning._layout import Layout
-from jaxrl_lm.planning._stand_ins import resolve_without_data
-from jaxrl_lm.runtime._memory import bytes_per_device
-from jaxrl_lm.runtime._mesh import row_shards
+from jaxrl_lm.runtime import bytes_per_device, row_shards
 from jaxrl_lm.training._advice import state_bytes
 from jaxrl_lm.training._fitting import Needs
-from jaxrl_lm.training.config._resolve import parse_value
 from tests.planning.simulation import simulate
 
 

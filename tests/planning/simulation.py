@@ -4,10 +4,9 @@ import sys
 
 import jax
 
-from jaxrl_lm._api import _loading
+from jaxrl_lm.api import _loading
 from jaxrl_lm.planning import _compiling, _result, _topology  # noqa: F401 (it imports all that is patched)
-from jaxrl_lm.runtime import _attention
-from jaxrl_lm.runtime._attention import choose_kernel
+from jaxrl_lm.runtime import _attention, choose_kernel
 from jaxrl_lm.training import _plan
 
 HBM_GIB = {"v5e": 15.75, "v6e": 31.2, "v5p": 95.7}  # As libtpu reports them.

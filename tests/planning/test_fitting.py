@@ -7,17 +7,14 @@ import numpy as np
 import pytest
 
 import jaxrl_lm
-from jaxrl_lm._api._loading import as_model
+from jaxrl_lm.api import as_model
 from jaxrl_lm.cli import main
+from jaxrl_lm.planning import resolve_without_data
 from jaxrl_lm.planning._layout import Layout
-from jaxrl_lm.planning._stand_ins import resolve_without_data
-from jaxrl_lm.runtime._memory import GIB, budget
-from jaxrl_lm.runtime._model import describe_model
+from jaxrl_lm.runtime import GIB, budget, describe_model
 from jaxrl_lm.sampling import Engine
-from jaxrl_lm.training._fitting import choose_fit
+from jaxrl_lm.training import Trainer, choose_fit, settle_streams
 from jaxrl_lm.training._identity import describe_run
-from jaxrl_lm.training._plan import settle_streams
-from jaxrl_lm.training._step import Trainer
 from tests import tiny
 from tests.helpers import flags, trainer_for, vowels
 from tests.planning.simulation import simulate
@@ -138,7 +135,7 @@ def test_generate_out_of_memory_is_not_told_of_training(llama, monkeypatch, caps
     def run_out(*_, **__):
         raise MemoryError
 
-    monkeypatch.setattr("jaxrl_lm._api._generate.as_model", run_out)
+    monkeypatch.setattr("jaxrl_lm.api._generate.as_model", run_out)
     assert main(["generate", "--model", str(llama), "--prompt", "a"]) == 1
     message = capsys.readouterr().err
     assert "max_new_tokens" in message and "microbatch" not in message

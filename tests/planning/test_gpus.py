@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from jaxrl_lm._accelerators import CARDS
+from jaxrl_lm.accelerators import CARDS
 from jaxrl_lm.planning._collectives import collectives
 from tests.helpers import ROOT
 from tests.planning.command import needs_cuda, plan

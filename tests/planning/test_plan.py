@@ -11,16 +11,15 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxrl_lm
-from jaxrl_lm._accelerators import parse_tpu
+from jaxrl_lm.accelerators import parse_tpu
 from jaxrl_lm.cli import main
 from jaxrl_lm.launch._libtpu import LIBTPU_INIT_ARGS
 from jaxrl_lm.planning import _cuda, _topology, _work
 from jaxrl_lm.planning._collectives import collectives
 from jaxrl_lm.planning._compiling import bytes_asked_for, compile_program
 from jaxrl_lm.planning._program import Program
+from jaxrl_lm.runtime import Bucket, abstract_batch, describe_model
 from jaxrl_lm.runtime._mesh import _arrange
-from jaxrl_lm.runtime._model import describe_model
-from jaxrl_lm.runtime._packing import Bucket, abstract_batch
 from tests.helpers import flags, single_device
 from tests.planning.simulation import simulate
 

@@ -7,11 +7,11 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import losses
+from jaxrl_lm.config import REQUIRED, flatten
+from jaxrl_lm.planning import resolve_without_data
 from jaxrl_lm.planning._layout import Layout
-from jaxrl_lm.planning._stand_ins import resolve_without_data
 from jaxrl_lm.recipes import _names
-from jaxrl_lm.runtime._memory import bytes_per_device
-from jaxrl_lm.training.config._resolve import REQUIRED, flatten
+from jaxrl_lm.runtime import bytes_per_device
 from tests import tiny
 from tests.envs.games import Echo, scripted
 from tests.helpers import tiered, trainer_for, vowels

@@ -12,7 +12,7 @@ import jaxrl_lm
 from jaxrl_lm import UserError
 from jaxrl_lm.rollouts._lag import token_budget
 from jaxrl_lm.sampling import Engine
-from jaxrl_lm.training._folder import read_records
+from jaxrl_lm.training import read_records
 from tests import tiny
 from tests.helpers import flags, flat, trainer_for, vowels, without_timing
 from tests.hosts.cluster import Cluster

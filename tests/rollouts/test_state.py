@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxrl_lm
-from jaxrl_lm._hosts import encode
+from jaxrl_lm.hosts import encode
 from jaxrl_lm.rollouts import from_bytes, make_codecs, to_bytes
 from jaxrl_lm.rollouts._state import Change, Draft, merge
 

@@ -5,7 +5,7 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.training._checkpoints import complete_steps
+from jaxrl_lm.training import complete_steps
 from tests.helpers import flat, trainer_for, vowels, without_timing
 
 pytestmark = pytest.mark.usefixtures("one_device")

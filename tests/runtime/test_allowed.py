@@ -9,11 +9,7 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError, vocabulary
-from jaxrl_lm.runtime._buckets import longest_path
-from jaxrl_lm.runtime._episodes import Group, Trajectory
-from jaxrl_lm.runtime._microbatches import pack
-from jaxrl_lm.runtime._packing import Bucket
-from jaxrl_lm.runtime._readouts import read_all, read_together
+from jaxrl_lm.runtime import Bucket, Trajectory, TrajectoryGroup, longest_path, pack, read_all, read_together
 from tests import tiny
 from tests.helpers import single_device
 
@@ -50,7 +46,7 @@ def model(llama):
 @pytest.mark.parametrize(("sizes", "bucket"), [(None, Bucket(1, 7)), ((2, 2, 2), Bucket(4, 32))])
 def test_readouts_are_those_of_the_distribution_on_each_actions_own_set(llama, model, sizes, bucket):
     model = jaxrl_lm.load_model(llama, mesh=jaxrl_lm.make_mesh(*sizes)) if sizes else model
-    batches = pack([Group(PROMPT, EPISODES)], SHAPE, bucket, model.mesh).microbatches
+    batches = pack([TrajectoryGroup(PROMPT, EPISODES)], SHAPE, bucket, model.mesh).microbatches
     assert len({x.allowed.shape for x in batches}) == 1
     arrays = read_all(model.decoder, model.mesh, model.params, batches, NAMES, 0.7)
     for name, expected in expected_readouts(tiny.read_weights(llama)).items():
@@ -58,7 +54,7 @@ def test_readouts_are_those_of_the_distribution_on_each_actions_own_set(llama, m
 
 
 def test_the_gradient_matches_finite_differences_and_spares_tokens_that_are_not_allowed(llama, model, tmp_path):
-    [batch] = pack([Group(PROMPT, EPISODES)], SHAPE, Bucket(1, 32), model.mesh).microbatches
+    [batch] = pack([TrajectoryGroup(PROMPT, EPISODES)], SHAPE, Bucket(1, 32), model.mesh).microbatches
 
     @jax.jit
     @jax.grad
@@ -80,7 +76,7 @@ def test_the_gradient_matches_finite_differences_and_spares_tokens_that_are_not_
 
 def test_every_role_and_head_gives_functions_of_logits_the_same_set(critic, model):
     other = jaxrl_lm.load_model(critic, mesh=model.mesh)
-    [batch] = pack([Group(PROMPT, EPISODES)], SHAPE, Bucket(1, 32), model.mesh).microbatches
+    [batch] = pack([TrajectoryGroup(PROMPT, EPISODES)], SHAPE, Bucket(1, 32), model.mesh).microbatches
     names = {"policy": ["logits"], "other": ["logits", "q_logits"]}
 
     def count(wide, action):
@@ -113,14 +109,14 @@ def test_a_built_in_function_of_logits_sees_only_the_allowed_tokens(name):
 
 def test_a_batch_without_sets_has_no_table(model):
     episodes = [EPISODES[2], dataclasses.replace(EPISODES[2], allowed=[(0, None), (3, SMALL)])]
-    packed = pack([Group(PROMPT, episodes)], SHAPE, Bucket(1, 32), model.mesh)
+    packed = pack([TrajectoryGroup(PROMPT, episodes)], SHAPE, Bucket(1, 32), model.mesh)
     assert packed.microbatches[0].allowed is packed.microbatches[0].sets is None
     assert packed.tokens == 7
 
 
 def test_sets_do_not_lengthen_the_row_that_an_episode_and_its_next_state_need():
     episode = dataclasses.replace(EPISODES[1], next_state=[*PROMPT, 8, 9, 30, 9, 31])
-    assert longest_path([Group(PROMPT, [episode])]) == 8
+    assert longest_path([TrajectoryGroup(PROMPT, [episode])]) == 8
 
 
 def test_a_cut_episode_keeps_the_sets_of_its_actions():
@@ -129,4 +125,9 @@ def test_a_cut_episode_keeps_the_sets_of_its_actions():
 
 def test_an_action_outside_its_set_is_refused(model):
     with pytest.raises(UserError, match="token 7 as an action, but does not allow it"):
-        pack([Group(PROMPT, [Trajectory([8, 7], [0, 0], allowed=[(0, SMALL)])])], SHAPE, Bucket(1, 32), model.mesh)
+        pack(
+            [TrajectoryGroup(PROMPT, [Trajectory([8, 7], [0, 0], allowed=[(0, SMALL)])])],
+            SHAPE,
+            Bucket(1, 32),
+            model.mesh,
+        )

@@ -10,16 +10,14 @@ import numpy as np
 import pytest
 
 import jaxrl_lm
-from jaxrl_lm._accelerators import parse_gpu
+from jaxrl_lm.accelerators import parse_gpu
 from jaxrl_lm.planning import _cuda
-from jaxrl_lm.runtime import _attention
-from jaxrl_lm.runtime._attention import by_kernel, choose_kernel, dense, kernel_for
+from jaxrl_lm.runtime import _attention, choose_kernel, describe_model, kernel_for, replicated
+from jaxrl_lm.runtime._attention import by_kernel, dense
 from jaxrl_lm.runtime._attention_blockwise import Blockwise
 from jaxrl_lm.runtime._attention_fused import Sweep
 from jaxrl_lm.runtime._attention_mask import TreeMask
 from jaxrl_lm.runtime._attention_pallas import Mosaic, Triton
-from jaxrl_lm.runtime._mesh import replicated
-from jaxrl_lm.runtime._model import describe_model
 from tests import tiny
 from tests.helpers import distance, single_device, tiered
 from tests.planning.command import needs_cuda

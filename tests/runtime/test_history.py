@@ -5,13 +5,10 @@ import numpy as np
 import pytest
 
 import jaxrl_lm
-from jaxrl_lm.models._tokenizer import Tokenizer
-from jaxrl_lm.runtime._buckets import largest_tree, longest_path
-from jaxrl_lm.runtime._episodes import Group, Trajectory
-from jaxrl_lm.runtime._history import HistoryEncoder, limit_history, restart
-from jaxrl_lm.runtime._microbatches import pack
-from jaxrl_lm.runtime._packing import Bucket
-from jaxrl_lm.runtime._readouts import read_all
+from jaxrl_lm.models import Tokenizer
+from jaxrl_lm.runtime import Bucket, HistoryEncoder, Trajectory, TrajectoryGroup, longest_path, pack, read_all, restart
+from jaxrl_lm.runtime._buckets import largest_tree
+from jaxrl_lm.runtime._history import limit_history
 from jaxrl_lm.training._arrays import BOOTSTRAP, origin
 from tests import tiny
 from tests.helpers import single_device
@@ -56,7 +53,7 @@ def test_packed_scores_are_those_of_each_turn_alone(llama, tokenizer, history):
     model, weights = jaxrl_lm.load_model(llama, mesh=single_device()), tiny.read_weights(llama)
     logs = [[*conversation(9, 1)[:1], *conversation(seed, 4)[1:]] for seed in range(3)]
     encode = HistoryEncoder(tokenizer, history)
-    group = Group(tokenizer.encode_prompt(logs[0][:1]), [encode(x[:1], x[1:]) for x in logs])
+    group = TrajectoryGroup(tokenizer.encode_prompt(logs[0][:1]), [encode(x[:1], x[1:]) for x in logs])
     packed = pack([group], (1, 3, 12), Bucket(1, longest_path([group])), single_device())
     assert sum(packed.is_partial) > 1
     logp = read_all(model.decoder, model.mesh, model.params, packed.microbatches, ("logp",))["logp"]
@@ -70,7 +67,9 @@ def test_packed_scores_are_those_of_each_turn_alone(llama, tokenizer, history):
 def test_equal_states_are_computed_once_however_long_the_episode(tokenizer):
     def sizes(turns):
         prompt, *response = conversation(0, turns)
-        groups = [Group(tokenizer.encode_prompt([prompt]), [HistoryEncoder(tokenizer, 1)([prompt], response)])]
+        groups = [
+            TrajectoryGroup(tokenizer.encode_prompt([prompt]), [HistoryEncoder(tokenizer, 1)([prompt], response)])
+        ]
         return largest_tree(groups), longest_path(groups)
 
     assert sizes(60) == sizes(600)
@@ -80,7 +79,7 @@ def test_a_cut_off_episode_bootstraps_from_the_state_that_came_next(critic):
     model, weights = jaxrl_lm.load_model(critic, mesh=single_device()), tiny.read_weights(critic)
     cut = Trajectory([6, 7, 8, 9], [0, -1, 1, 1], False, [(2, [20, 7])])
     episodes = [cut, dataclasses.replace(cut, next_state=[20, 21, 22])]
-    batches = pack([Group([5], episodes)], (1, 2, 3), Bucket(1, 6), single_device()).microbatches
+    batches = pack([TrajectoryGroup([5], episodes)], (1, 2, 3), Bucket(1, 6), single_device()).microbatches
     arrays = read_all(model.decoder, model.mesh, model.params, batches, ("value_after", origin(BOOTSTRAP)))
     after, following = (tiny.critic_outputs(weights, x)[0][-1] for x in ([20, 7, 8, 9], [20, 21, 22]))
     np.testing.assert_allclose(arrays["value_after"][0, :, 2], [after, after], atol=1e-5)

@@ -8,19 +8,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrl_lm import UserError, make_mesh
-from jaxrl_lm.runtime import _packing
-from jaxrl_lm.runtime._buckets import choose_buckets, longest_path
-from jaxrl_lm.runtime._episodes import Group, Trajectory, describe
-from jaxrl_lm.runtime._filling import Buckets
-from jaxrl_lm.runtime._microbatches import pack
-from jaxrl_lm.runtime._packing import Bucket
+from jaxrl_lm.runtime import (
+    Bucket,
+    Buckets,
+    Trajectory,
+    TrajectoryGroup,
+    _packing,
+    choose_buckets,
+    describe,
+    longest_path,
+    pack,
+)
 from tests.helpers import single_device
 
 # Two token ids make shared prefixes, repeats and prefixes of one another common.
 TOKENS = st.integers(0, 1)
 EPISODES = st.lists(st.tuples(TOKENS, st.integers(-1, 1)), max_size=6).map(lambda x: Trajectory(*zip(*x, strict=True)))
 GROUPS = st.lists(
-    st.builds(Group, st.lists(TOKENS, min_size=1, max_size=4), st.lists(EPISODES, max_size=4)), max_size=5
+    st.builds(TrajectoryGroup, st.lists(TOKENS, min_size=1, max_size=4), st.lists(EPISODES, max_size=4)), max_size=5
 )
 SHAPE = (5, 4, 6)
 
@@ -32,7 +37,7 @@ def rewritten(draw):
     return dataclasses.replace(episode, rewrites=sorted(rewrites.items()), next_state=draw(st.just([]) | context))
 
 
-REWRITTEN = st.builds(Group, st.lists(TOKENS, min_size=1, max_size=4), st.lists(rewritten(), max_size=4))
+REWRITTEN = st.builds(TrajectoryGroup, st.lists(TOKENS, min_size=1, max_size=4), st.lists(rewritten(), max_size=4))
 
 
 def prefixes(prompt, episode):
@@ -93,7 +98,7 @@ def sampled(rng, count, size, prompts, lengths):
     def episode(tokens):
         return Trajectory(tokens, np.zeros_like(tokens))
 
-    return [Group(ids(prompts).tolist(), [episode(ids(lengths)) for _ in range(size)]) for _ in range(count)]
+    return [TrajectoryGroup(ids(prompts).tolist(), [episode(ids(lengths)) for _ in range(size)]) for _ in range(count)]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -157,7 +162,7 @@ def accelerators(count):
 
 
 def test_the_bucket_wastes_little_and_obeys_what_is_fixed():
-    groups = [Group([0] * 20, [Trajectory([g] * 25, [0] * 25) for g in range(2)])] * 8  # Trees of 70 tokens.
+    groups = [TrajectoryGroup([0] * 20, [Trajectory([g] * 25, [0] * 25) for g in range(2)])] * 8  # Trees of 70 tokens.
     assert fill_of(pack(groups, (8, 2, 25), buckets_for(groups, single_device()), single_device())) > 0.9
     assert buckets_for(groups, make_mesh(2, 2, 2), rows=3, length=100).ladder == [Bucket(12, 100)]
     assert {x.length for x in buckets_for(groups, single_device(), length=100).ladder} == {100}

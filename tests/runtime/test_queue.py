@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_lm.runtime._queue import add_up
+from jaxrl_lm.runtime import add_up
 from tests.helpers import single_device
 
 

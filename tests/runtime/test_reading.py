@@ -6,9 +6,7 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.runtime import _reading
-from jaxrl_lm.runtime._episodes import Group, Trajectory
-from jaxrl_lm.runtime._reading import read_groups
+from jaxrl_lm.runtime import Trajectory, TrajectoryGroup, _reading, read_groups
 from tests import tiny
 from tests.helpers import single_device
 
@@ -22,15 +20,15 @@ def random_group(rng, prompt, lengths):
     def ids(count):
         return rng.integers(4, tiny.VOCAB, count).tolist()
 
-    return Group(ids(prompt), [Trajectory(ids(n), [0] * n) for n in lengths])
+    return TrajectoryGroup(ids(prompt), [Trajectory(ids(n), [0] * n) for n in lengths])
 
 
 def test_readouts_match_a_plain_forward_pass_across_turns_and_rewritten_contexts(critic, model):
     weights = tiny.read_weights(critic)
     rewritten = Trajectory([9, 10, 11, 12], [0, -1, 1, 1], False, [(2, [30, 31])], next_state=[30, 31, 11, 12, 40])
-    group = Group([5, 6], [Trajectory([9, 8], [0, 0]), Trajectory(), rewritten])
+    group = TrajectoryGroup([5, 6], [Trajectory([9, 8], [0, 0]), Trajectory(), rewritten])
     names = ["value_ahead", "logp", "value", "hidden"]
-    nothing, [no_episodes, [plain, filler, turns]] = read_groups(model, [[], [Group([5]), group]], names, 0.5)
+    nothing, [no_episodes, [plain, filler, turns]] = read_groups(model, [[], [TrajectoryGroup([5]), group]], names, 0.5)
     assert nothing == no_episodes == []
     assert (filler["logp"].shape, filler["hidden"].shape) == ((0,), (0, tiny.WIDTH))
 
@@ -53,7 +51,7 @@ def test_a_call_gives_the_same_bits_in_any_company(critic, model, sizes):
     rng, weights = np.random.default_rng(0), tiny.read_weights(critic)
     calls = [[random_group(rng, 3 + i, [2, 9 - i]), random_group(rng, 4, [i + 1])] for i in range(6)]
     calls += [[random_group(rng, 20, [90, 80, 70, 60, 50])], [random_group(rng, 100, [20] * 3)]]
-    calls.append([Group([5], [Trajectory([6, 7], [0, 0], allowed=[(1, [7, 8])])])])
+    calls.append([TrajectoryGroup([5], [Trajectory([6, 7], [0, 0], allowed=[(1, [7, 8])])])])
 
     def read(order):
         return dict(zip(order, read_groups(model, [calls[i] for i in order], ["logp", "value"]), strict=True))
@@ -93,4 +91,4 @@ def test_calls_share_microbatches_of_a_few_shapes_and_a_group_shares_its_prompt(
 def test_what_the_model_cannot_read_is_refused(model, tokens, name, temperature, message):
     headless = dataclasses.replace(model, params={key: x for key, x in model.params.items() if key != "heads"})
     with pytest.raises(UserError, match=message):
-        read_groups(headless, [[Group([5], [Trajectory(tokens, [0] * len(tokens))])]], [name], temperature)
+        read_groups(headless, [[TrajectoryGroup([5], [Trajectory(tokens, [0] * len(tokens))])]], [name], temperature)

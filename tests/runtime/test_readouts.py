@@ -6,13 +6,9 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError, losses
-from jaxrl_lm.models._decoder import unembedding
-from jaxrl_lm.runtime import _readouts
-from jaxrl_lm.runtime._episodes import describe
-from jaxrl_lm.runtime._microbatches import Packed
-from jaxrl_lm.runtime._model import describe_model
-from jaxrl_lm.runtime._packing import Bucket
-from jaxrl_lm.runtime._trees import Piece, outline
+from jaxrl_lm.models import unembedding
+from jaxrl_lm.runtime import Bucket, Packed, _readouts, describe, describe_model, outline
+from jaxrl_lm.runtime._trees import Piece
 from tests import tiny
 from tests.helpers import distance, single_device
 

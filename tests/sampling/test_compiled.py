@@ -9,10 +9,9 @@ from pathlib import Path
 import jax
 import pytest
 
-from jaxrl_lm._accelerators import parse_gpu
+from jaxrl_lm.accelerators import parse_gpu
 from jaxrl_lm.planning import _cuda, _topology
-from jaxrl_lm.runtime._mesh import make_mesh
-from jaxrl_lm.runtime._model import describe_model
+from jaxrl_lm.runtime import describe_model, make_mesh
 from jaxrl_lm.sampling import Engine
 from tests.helpers import ROOT, run
 from tests.planning.command import needs_cuda

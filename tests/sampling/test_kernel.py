@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxrl_lm
-from jaxrl_lm.runtime._attention_trial import TOLERANCE, Layer
+from jaxrl_lm.runtime import TOLERANCE, Layer
 from jaxrl_lm.sampling import _kernel, _kernel_trial, choose_paged_kernel, paged_kernel_error
 from jaxrl_lm.sampling._kernel import PagedKernel
 from jaxrl_lm.sampling._pool import Pages, PageTable

@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import pytest
 
 import jaxrl_lm
-from jaxrl_lm.models._decoder import cast_matrices
-from jaxrl_lm.rollouts._inputs import Settings
+from jaxrl_lm.models import cast_matrices
+from jaxrl_lm.rollouts import Settings
 from jaxrl_lm.rollouts._models import Models
-from jaxrl_lm.runtime._mesh import shardings_of, with_shardings
-from jaxrl_lm.runtime._model import describe_model
+from jaxrl_lm.runtime import describe_model, shardings_of, with_shardings
 from jaxrl_lm.sampling import _layout, _sizes, _weights, choose_layout
 from tests import tiny
 from tests.helpers import single_device

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxrl_lm
-from jaxrl_lm.runtime._model import describe_model
+from jaxrl_lm.runtime import describe_model
 from jaxrl_lm.sampling import Engine, Request, _engine, share_memory
 from jaxrl_lm.sampling._pool import NO_PAGE
 from tests import tiny

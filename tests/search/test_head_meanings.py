@@ -7,7 +7,7 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm import UserError
 from jaxrl_lm.mdp import episode_mean, masked_sum
-from jaxrl_lm.models._head_meanings import Meaning
+from jaxrl_lm.models import Meaning
 from jaxrl_lm.search import ILQL, MCTS, RMOD, VAS, BestOfN, DeAL, ValueBeam
 from jaxrl_lm.training._head_meanings import head_meanings
 from tests import tiny

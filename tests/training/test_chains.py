@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from jaxrl_lm import UserError, get_config, losses, rewards
+from jaxrl_lm.config import resolve
 from jaxrl_lm.mdp import token_mean
-from jaxrl_lm.training._method_setup import build_method
-from jaxrl_lm.training.config._resolve import resolve
+from jaxrl_lm.training import build_method
 from tests.helpers import trainer_for
 
 pytestmark = pytest.mark.usefixtures("one_device")

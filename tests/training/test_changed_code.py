@@ -12,10 +12,9 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError
+from jaxrl_lm.config import code_fingerprint, load_function, source_digests
 from jaxrl_lm.reports._groups import by_experiment
-from jaxrl_lm.training._folder import RunFolder
-from jaxrl_lm.training.config._functions import code_fingerprint, load_function
-from jaxrl_lm.training.config._source_files import source_digests
+from jaxrl_lm.training import RunFolder
 from tests import tiny
 
 PROJECT = {

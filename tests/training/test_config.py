@@ -5,7 +5,7 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.training.config._resolve import parse_value, resolve
+from jaxrl_lm.config import parse_value, resolve
 from tests import tiny
 from tests.helpers import vowels
 

@@ -3,7 +3,8 @@
 import pytest
 
 from jaxrl_lm import UserError
-from jaxrl_lm.models._head_meanings import Meaning, write_meanings
+from jaxrl_lm.models import Meaning
+from jaxrl_lm.models._head_meanings import write_meanings
 from tests import tiny
 from tests.helpers import trainer_for
 from tests.judges.bench import write_classifier

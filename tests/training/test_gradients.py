@@ -10,16 +10,14 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import losses, mdp
-from jaxrl_lm.runtime._episodes import Group, Trajectory, describe
-from jaxrl_lm.runtime._microbatches import pack
-from jaxrl_lm.runtime._packing import Bucket
+from jaxrl_lm.runtime import Bucket, Trajectory, TrajectoryGroup, describe, pack
 from jaxrl_lm.training._gradients import Coupling, Gradient
 from jaxrl_lm.training._reader import Reader
 from tests.helpers import distance, flat, single_device, tiered
 
 PROMPTS = [[5, 6, 7], [8], [9, 10], [11, 12, 13, 14]]
 RESPONSES = [[[20], [21, 22, 23]], [[24, 25, 26, 27, 28], [24, 29]], [[30, 31], [32, 33, 34, 35]], [[36, 37], [38]]]
-GROUPS = [Group(p, [Trajectory(x, [0] * len(x)) for x in r]) for p, r in zip(PROMPTS, RESPONSES, strict=True)]
+GROUPS = [TrajectoryGroup(p, [Trajectory(x, [0] * len(x)) for x in r]) for p, r in zip(PROMPTS, RESPONSES, strict=True)]
 SHAPE = (4, 2, 5)
 ARRAYS = describe(GROUPS, SHAPE) | {"ref_logp": np.random.default_rng(0).uniform(-7, -5, SHAPE).astype(np.float32)}
 ARRAYS["step"] = 0

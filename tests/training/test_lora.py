@@ -12,7 +12,8 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm import UserError
 from jaxrl_lm.cli import main
-from jaxrl_lm.models._lora import base_of, factors_of, overlay
+from jaxrl_lm.models import base_of, overlay
+from jaxrl_lm.models._lora import factors_of
 from tests import tiny
 from tests.adapters import largest_gap, merged_weights, read_factors, write_adapter
 from tests.helpers import flat, pack_groups, roll_out, tiered, trainer_for, vowels, without_timing

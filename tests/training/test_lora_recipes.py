@@ -8,8 +8,8 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm import search
 from jaxrl_lm.judges._reading import load_frozen
-from jaxrl_lm.models._hub import locate
-from jaxrl_lm.models._scoring import as_value_head, read_outputs
+from jaxrl_lm.models import locate, read_outputs
+from jaxrl_lm.models._scoring import as_value_head
 from jaxrl_lm.recipes import _names
 from tests import tiny
 from tests.helpers import flat, trainer_for, vowels, without_timing

@@ -14,12 +14,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxrl_lm
 from jaxrl_lm import UserError, cli
-from jaxrl_lm.training import _saving
-from jaxrl_lm.training._checkpoints import complete_steps
+from jaxrl_lm.config import flatten
+from jaxrl_lm.training import Trainer, _saving, complete_steps
 from jaxrl_lm.training._checksums import checksum_tree
 from jaxrl_lm.training._evaluation import Evaluator
-from jaxrl_lm.training._step import Trainer
-from jaxrl_lm.training.config._resolve import flatten
 from tests import tiny
 from tests.helpers import flat, vowels, without_timing
 

@@ -5,8 +5,8 @@ import optax
 import pytest
 
 import jaxrl_lm
+from jaxrl_lm.config import resolve
 from jaxrl_lm.training._optimizer import build_optimizer, learning_rate
-from jaxrl_lm.training.config._resolve import resolve
 from tests.helpers import distance, flat, trainer_for
 
 PARAMS = {"w": jnp.array([1.0, -2.0])}

@@ -10,7 +10,7 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm import UserError
 from jaxrl_lm.recipes._policy_gradient import RECIPES
-from jaxrl_lm.training._method_setup import build_method
+from jaxrl_lm.training import build_method
 from tests import tiny
 from tests.helpers import distance, flat, roll_out, trainer_for, vowels
 

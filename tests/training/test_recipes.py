@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxrl_lm
-from jaxrl_lm._api import _runs
+from jaxrl_lm.api import _runs
 from tests import tiny
 from tests.helpers import flat, tiered, without_timing
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import jaxrl_lm
+from jaxrl_lm.config import resolve
 from jaxrl_lm.recipes._preferences import OFFLINE, ONLINE
-from jaxrl_lm.training._method_setup import build_method
-from jaxrl_lm.training.config._resolve import resolve
+from jaxrl_lm.training import build_method
 from tests.policy_batches import close, outcomes, random_batch
 
 FIRST_STEP = {"step": np.int32(0), "key": jax.random.key(0)}

@@ -13,9 +13,9 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError
+from jaxrl_lm.config import code_fingerprint
 from jaxrl_lm.training._evaluation import Evaluator
 from jaxrl_lm.training._identity import describe_run
-from jaxrl_lm.training.config._functions import code_fingerprint
 from tests import tiny
 from tests.helpers import COMMAND, distance, flags, flat, run, trainer_for, vowels, without_timing
 

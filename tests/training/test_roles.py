@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import jaxrl_lm
 from jaxrl_lm import losses, mdp
-from jaxrl_lm.training._arrays import array_names
+from jaxrl_lm.training import array_names
 from tests import tiny
 from tests.helpers import distance, flat, pack_groups, roll_out, single_device, trainer_for, vowels
 

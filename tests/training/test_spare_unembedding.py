@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxrl_lm.training._checkpoints import Checkpoints
+from jaxrl_lm.training import Checkpoints
 from jaxrl_lm.training._step import State
 
 

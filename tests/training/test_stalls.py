@@ -4,7 +4,7 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.training._folder import read_records
+from jaxrl_lm.training import read_records
 from tests.helpers import tiered, vowels
 
 pytestmark = pytest.mark.usefixtures("one_device")

@@ -9,8 +9,8 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError, losses, mdp
-from jaxrl_lm.models._tokenizer import Tokenizer
-from jaxrl_lm.training.config._resolve import parse_value, resolve
+from jaxrl_lm.config import parse_value, resolve
+from jaxrl_lm.models import Tokenizer
 from tests import tiny
 from tests.helpers import distance, flat, trainer_for, vowels, without_timing
 from tests.judges.bench import write_classifier

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import jaxrl_lm
-from jaxrl_lm import UserError, _accelerators
+from jaxrl_lm import UserError, accelerators
 from tests import tiny
 from tests.helpers import run, without_compilation_cache
 
@@ -14,7 +14,7 @@ from tests.helpers import run, without_compilation_cache
 def test_rates_follow_from_a_count_by_hand_and_one_step_is_traced(
     settings_for, llama, tmp_path, monkeypatch, one_device
 ):
-    monkeypatch.setitem(_accelerators._RATES_BY_KIND, "cpu", _accelerators.Rates(1e9, 1e9, 1e9))
+    monkeypatch.setitem(accelerators._RATES_BY_KIND, "cpu", accelerators.Rates(1e9, 1e9, 1e9))
     rows = [{"prompt": "abc", "chosen": "de", "rejected": "fgh"}]
     settings = settings_for(data__path=rows, batch_size=1, reference_cache="run", logging__profile_step=2)
     first, second = jaxrl_lm.train("dpo", tmp_path, settings).metrics
@@ -39,7 +39,7 @@ def test_rates_follow_from_a_count_by_hand_and_one_step_is_traced(
 
 def test_only_whole_known_devices_have_a_peak():
     kinds = ["TPU v5 lite", "TPU v5", "NVIDIA H100 80GB HBM3", "NVIDIA H100 80GB HBM3 MIG 1g.10gb", "NVIDIA L40", "cpu"]
-    assert list(map(_accelerators.peak_flops, kinds)) == [197e12, 459e12, 989e12, None, None, None]
+    assert list(map(accelerators.peak_flops, kinds)) == [197e12, 459e12, 989e12, None, None, None]
 
 
 HITS = """

@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import jaxrl_lm
 from jaxrl_lm import UserError, losses, mdp
-from jaxrl_lm.models._tokenizer import Tokenizer
+from jaxrl_lm.models import Tokenizer
 from tests import tiny
 from tests.helpers import distance, flat, trainer_for, vowels, without_timing
 
