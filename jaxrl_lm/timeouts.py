@@ -23,7 +23,7 @@ _MOST_THREADS = 1024  # For `asyncio.to_thread`. With its default of a few, one 
 _GRACE = 5.0  # Seconds.
 
 
-class Overdue(BaseException):
+class TimeLimitExceeded(BaseException):
     """The time is up. It is no `Exception`, so that the interrupted code does not swallow it."""
 
 
@@ -42,7 +42,7 @@ def event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def on_loop(awaitable: Awaitable[Any]) -> Future[Any]:
+def run_on_loop(awaitable: Awaitable[Any]) -> Future[Any]:
     """Starts `awaitable` on the shared loop."""
 
     async def run() -> Any:
@@ -54,14 +54,14 @@ def on_loop(awaitable: Awaitable[Any]) -> Future[Any]:
     return asyncio.run_coroutine_threadsafe(run(), event_loop())
 
 
-def in_background(fn: Callable[[], Any]) -> Future[Any]:
+def run_in_thread(fn: Callable[[], Any]) -> Future[Any]:
     """Calls `fn` in a thread that does not keep the process alive, and awaits its result if that is awaitable."""
     future: Future[Any] = Future()
 
     def run() -> None:
         try:
             result = fn()
-            future.set_result(on_loop(result).result() if inspect.isawaitable(result) else result)
+            future.set_result(run_on_loop(result).result() if inspect.isawaitable(result) else result)
         except BaseException as error:
             future.set_exception(error)
 
@@ -69,7 +69,7 @@ def in_background(fn: Callable[[], Any]) -> Future[Any]:
     return future
 
 
-def settle(future: Future[T], result: T) -> None:
+def set_result(future: Future[T], result: T) -> None:
     """Sets the result of a future, unless it has been cancelled."""
     with contextlib.suppress(InvalidStateError):
         future.set_result(result)
@@ -80,7 +80,7 @@ def drain(items: "queue.SimpleQueue[T]") -> list[T]:
     return [items.get() for _ in range(items.qsize())]
 
 
-def call_within(fn: Callable[[], Any], seconds: float | None) -> Any:
+def call_with_timeout(fn: Callable[[], Any], seconds: float | None) -> Any:
     """`fn()`, or `Overdue`. From the main thread it runs there, as code that sets signal handlers must."""
     if seconds is None:
         return fn()
@@ -88,14 +88,14 @@ def call_within(fn: Callable[[], Any], seconds: float | None) -> Any:
         if threading.current_thread() is threading.main_thread() and hasattr(signal, "setitimer"):
             with _interrupting(seconds):
                 return fn()
-        future = in_background(fn)
+        future = run_in_thread(fn)
         try:
             future.exception(seconds)
         except TimeoutError:
-            raise Overdue from None
+            raise TimeLimitExceeded from None
         return future.result()
-    except Overdue:
-        abandon()
+    except TimeLimitExceeded:
+        abandon_hung_code()
         raise
 
 
@@ -110,7 +110,7 @@ def _interrupting(seconds: float) -> Iterator[None]:
 
     def interrupt(*_: Any) -> None:
         if not done.is_set() and time.monotonic() >= end:
-            raise Overdue
+            raise TimeLimitExceeded
 
     def watch() -> None:
         while not done.wait(max(end - time.monotonic(), 0.5)):
@@ -130,10 +130,10 @@ def _interrupting(seconds: float) -> Iterator[None]:
         # By default a signal that is still on its way would end the process.
         signal.signal(signal.SIGVTALRM, previous or signal.SIG_IGN)
     if time.monotonic() >= end:  # The code caught the interruption, so what it returns is not to be trusted.
-        raise Overdue
+        raise TimeLimitExceeded
 
 
-def abandon() -> None:
+def abandon_hung_code() -> None:
     """Gives up on code that hangs. It may block the shared loop, and Python would wait for its threads at exit."""
     event_loop.cache_clear()
     _exit_despite_stuck_threads()

@@ -17,7 +17,7 @@ from jaxrl_lm.data import Example, Row, Table, encode, read_table
 from jaxrl_lm.errors import UserError, say
 from jaxrl_lm.runtime import Model, check_context, check_stop_ids, on_cpu, power_of_two, round_up
 from jaxrl_lm.sampling import DrawSettings, Engine, Request, Sample, check_allowed
-from jaxrl_lm.search import Search, Searcher, traced_afresh
+from jaxrl_lm.search import Search, Searcher, without_trace_cache
 
 TOP_P = Kind("above 0 and at most 1", lambda x: is_number(x) and 0 < x <= 1)
 _STRINGS = Kind(
@@ -103,7 +103,7 @@ class DecodingOptions:
         check_allowed(self.allowed, model.decoder.config.vocab_size)
         width = min(round_up(max(len(example.group.prompt) for example in examples), 16), self.room(model))
         critics = load_critics(as_list(self.critic), model, width + self.max_new_tokens)
-        guide, critics = traced_afresh(self.guide), list(map(traced_afresh, critics))
+        guide, critics = without_trace_cache(self.guide), list(map(without_trace_cache, critics))
         root = self._root_key()
         keys = [root, *(jax.random.fold_in(root, 2**31 + i) for i in range(1, repeats))]
         # A guide is shown its prompts in order, each with its samples. Only stop strings need the scheduler.

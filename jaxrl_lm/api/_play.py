@@ -12,8 +12,8 @@ from jaxrl_lm.api._loading import ModelLike, as_model
 from jaxrl_lm.api._trials import Runner, as_row
 from jaxrl_lm.config import COUNT, FLAG, POSITIVE, function_name, load_function
 from jaxrl_lm.data import read_table
-from jaxrl_lm.envs import Maker
-from jaxrl_lm.rollouts import LM, Game, Played, Row, as_trajectories, play_group
+from jaxrl_lm.envs import EnvFactory
+from jaxrl_lm.rollouts import LM, EnvSettings, PlayedEpisode, Row, as_trajectories, play_group
 
 
 @on_all_hosts
@@ -72,7 +72,7 @@ def play(
         check(COUNT, problems=problems)
         problems = [{"seed": i} for i in range(problems)]
     rows = [as_row(row) for row in read_table(problems, "problems", needs_prompt=False).rows]
-    game = Game(Maker(load_function(env, "env"), function_name(env), timeout), max_turns, history, chat)
+    game = EnvSettings(EnvFactory(load_function(env, "env"), function_name(env), timeout), max_turns, history, chat)
     runner = Runner(as_model(model), decoding)
 
     async def draw(row: Row, lm: LM) -> dict[str, Any]:
@@ -81,7 +81,7 @@ def play(
     return runner.run(rows, runner.game_length(), draw)
 
 
-def _as_record(group: Sequence[Played]) -> dict[str, Any]:
+def _as_record(group: Sequence[PlayedEpisode]) -> dict[str, Any]:
     episodes = [x.episode for x in group]
     trajectories = as_trajectories(episodes).episodes
     rewards = [[turn.outcome.reward for turn in x.turns] for x in group]

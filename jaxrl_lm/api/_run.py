@@ -27,7 +27,7 @@ from jaxrl_lm.data import Table, encode, settle_chat
 from jaxrl_lm.errors import UserError, say
 from jaxrl_lm.judges import Panel
 from jaxrl_lm.models import Text
-from jaxrl_lm.rollouts import Defaults, Inputs, Row, Settings, run_programs
+from jaxrl_lm.rollouts import RolloutInputs, RolloutSettings, Row, SampleDefaults, run_programs
 from jaxrl_lm.runtime import Model, check_context, check_stop_ids
 from jaxrl_lm.signatures import split_signature
 from jaxrl_lm.training import POLICY, bind_program, build_panels, settle_reward
@@ -98,7 +98,7 @@ def run(
     settle_chat(options.chat, [table], policy.tokenizer.has_template)
     max_length = check_context(policy, options.max_length, default=max(1024, 2 * options.max_new_tokens))
     rows, stop_ids = _encode_rows(table, policy, max_length, options), check_stop_ids(policy, options.stop_ids)
-    settings = Settings(
+    settings = RolloutSettings(
         max_length=max_length,
         sequences=max(len(rows) * options.group_size, _LEAST_SEQUENCES),
         slots=options.slots,
@@ -108,10 +108,10 @@ def run(
         timeout=options.timeout,
         max_calls=options.max_calls,
     )
-    inputs = Inputs(
+    inputs = RolloutInputs(
         models=models,
         key=jax.random.key(seed),
-        defaults=Defaults(POLICY, options.group_size, options.temperature, options.max_new_tokens),
+        defaults=SampleDefaults(POLICY, options.group_size, options.temperature, options.max_new_tokens),
         panel=None if reward is None else _build_panel(reward, policy, stop_ids, table),
         state=options.state or {},
     )

@@ -20,13 +20,13 @@ from jaxrl_lm.hosts import own_share
 from jaxrl_lm.judges import Panel, Response
 from jaxrl_lm.rollouts import (
     LM,
-    Defaults,
+    EnvSettings,
     Episode,
-    Game,
-    Inputs,
     Program,
+    RolloutInputs,
+    RolloutSettings,
     Row,
-    Settings,
+    SampleDefaults,
     as_trajectories,
     play_group,
     run_programs,
@@ -69,7 +69,7 @@ class Runner:
             progress.update()
             return result
 
-        settings = Settings(
+        settings = RolloutSettings(
             max_length=max_length,
             sequences=min(size, len(rows)) * decoding.samples,
             stop_ids=check_stop_ids(self.model, decoding.stop_ids),
@@ -79,11 +79,11 @@ class Runner:
         with progress:
             return run_programs(Program(trial), rows, settings, self._inputs(max_length), check=lambda x: x).results
 
-    def _inputs(self, max_length: int) -> Inputs:
+    def _inputs(self, max_length: int) -> RolloutInputs:
         decoding, models = self.decoding, {POLICY: self.model}
         if self.reference:  # It reads the policy's tokens.
             models[_REFERENCE] = dataclasses.replace(self.reference, tokenizer=self.model.tokenizer)
-        defaults = Defaults(
+        defaults = SampleDefaults(
             n=decoding.samples,
             temperature=decoding.temperature,
             max_new_tokens=decoding.max_new_tokens,
@@ -94,7 +94,7 @@ class Runner:
             log=False,
         )
         panel = self.panel if self.panel and self.panel.functions else None
-        return Inputs(models, jax.random.key(decoding.seed), defaults, panel, held_out=True)
+        return RolloutInputs(models, jax.random.key(decoding.seed), defaults, panel, held_out=True)
 
     def game_length(self) -> int:
         """The limit on a context with its turn."""
@@ -137,7 +137,7 @@ class Runner:
                 samples += measurer.run([as_row(x.row, x.group.prompt) for x in chunk], max_length, draw, self._measure)
         return samples
 
-    def explore(self, table: data.Table, game: Game) -> list[list[Sample]]:
+    def explore(self, table: data.Table, game: EnvSettings) -> list[list[Sample]]:
         """The measured episodes of each problem. `response` is the messages after the first observation."""
 
         async def draw(row: Row, lm: LM) -> Drawn:

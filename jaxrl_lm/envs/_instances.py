@@ -13,31 +13,31 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from jaxrl_lm.envs._interface import Opening, Outcome, Problem, as_opening, as_outcome, as_reward
+from jaxrl_lm.envs._interface import ResetArgs, ResetResult, StepResult, as_reset_result, as_reward, as_step_result
 from jaxrl_lm.errors import UserError, describe_failure
-from jaxrl_lm.timeouts import WATCHDOG, abandon, on_loop
+from jaxrl_lm.timeouts import WATCHDOG, abandon_hung_code, run_on_loop
 
 _AFTER_A_FAILURE = 2.0  # Seconds for an instance that is busy to return, so that it can be closed.
 
 
 @dataclasses.dataclass(frozen=True)
-class Maker:
+class EnvFactory:
     """The user's class or factory, with the name that errors call it by."""
 
     make: Callable[[], Any]
     name: str
     timeout: float | None
-    live: set["Instance"] = dataclasses.field(default_factory=set, compare=False)  # Neither closed nor given up.
+    live: set["EnvWorker"] = dataclasses.field(default_factory=set, compare=False)  # Neither closed nor given up.
 
 
-class Instance:
+class EnvWorker:
     """One episode's environment. It stays in one thread, as a database connection must.
 
     `abort` ends the run from any thread. A call that is overdue needs it, since an async method may block the loop on
     which that call is awaited.
     """
 
-    def __init__(self, maker: Maker, problem: Problem, abort: Callable[[BaseException], None]) -> None:
+    def __init__(self, maker: EnvFactory, problem: ResetArgs, abort: Callable[[BaseException], None]) -> None:
         self._maker, self._problem, self._abort = maker, problem, abort
         self._env: Any = None
         self._calls: queue.SimpleQueue[tuple[str, Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
@@ -47,7 +47,7 @@ class Instance:
         maker.live.add(self)
         threading.Thread(target=self._serve, daemon=True).start()
 
-    async def reset(self) -> Opening:
+    async def reset(self) -> ResetResult:
         """Makes the environment, and begins its episode."""
         await self._call("its constructor", self._make)
         for name in ("reset", "step"):
@@ -55,12 +55,12 @@ class Instance:
                 raise UserError(f"The environment {self._maker.name} has no method {name}. See docs/environments.md.")
         seed, options = self._problem
         reset = functools.partial(self._env.reset, seed=seed, options=copy.deepcopy(dict(options)))
-        opening: Opening = await self._call("reset", reset, as_opening)
+        opening: ResetResult = await self._call("reset", reset, as_reset_result)
         return opening
 
-    async def step(self, action: str, is_last: bool = False) -> Outcome:
+    async def step(self, action: str, is_last: bool = False) -> StepResult:
         """Answers a turn. If the last one leaves the episode unfinished, `out_of_turns` adds to its reward."""
-        outcome: Outcome = await self._call("step", functools.partial(self._env.step, action), as_outcome)
+        outcome: StepResult = await self._call("step", functools.partial(self._env.step, action), as_step_result)
         if is_last and not (outcome.terminated or outcome.truncated) and hasattr(self._env, "out_of_turns"):
             extra = await self._call("out_of_turns", self._env.out_of_turns, as_reward)
             return outcome._replace(reward=outcome.reward + extra)
@@ -75,7 +75,7 @@ class Instance:
         if self._deadline is not None:
             WATCHDOG.stop(self._deadline)
         self._maker.live.discard(self)
-        abandon()
+        abandon_hung_code()
 
     def error(self, what: str) -> UserError:
         """An error that names the environment and the seed."""
@@ -134,11 +134,11 @@ class Instance:
 
 
 @contextlib.asynccontextmanager
-async def instances(
-    maker: Maker, problem: Problem, count: int, abort: Callable[[BaseException], None]
-) -> AsyncIterator[list[Instance]]:
+async def open_workers(
+    maker: EnvFactory, problem: ResetArgs, count: int, abort: Callable[[BaseException], None]
+) -> AsyncIterator[list[EnvWorker]]:
     """`count` instances for one problem, which are closed however the block ends."""
-    group = [Instance(maker, problem, abort) for _ in range(count)]
+    group = [EnvWorker(maker, problem, abort) for _ in range(count)]
     try:
         yield group
         for instance in group:
@@ -150,7 +150,7 @@ async def instances(
         raise
 
 
-async def _close_after_failure(maker: Maker, group: Sequence[Instance]) -> None:
+async def _close_after_failure(maker: EnvFactory, group: Sequence[EnvWorker]) -> None:
     """Waits for those that can be closed. Their own failures are ignored, as the first is the one to report."""
     for instance in group:
         instance.close()
@@ -165,4 +165,4 @@ async def _close_after_failure(maker: Maker, group: Sequence[Instance]) -> None:
 
 def resolve(result: Any) -> Any:
     """The result of a function that may be async. This blocks, so it is for an environment's own thread."""
-    return on_loop(result).result() if inspect.isawaitable(result) else result
+    return run_on_loop(result).result() if inspect.isawaitable(result) else result

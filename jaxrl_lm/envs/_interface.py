@@ -30,24 +30,24 @@ class Environment(Protocol):
         """The next observation, the reward, `terminated`, `truncated` and `info`."""
 
 
-class Problem(NamedTuple):
+class ResetArgs(NamedTuple):
     """The arguments of `reset`."""
 
     seed: int
     options: Mapping[str, Any]
 
 
-def as_problem(row: Any, held_out: bool) -> Problem:
+def reset_args(row: Any, held_out: bool) -> ResetArgs:
     """The problem that a row of the data poses. Without a column `seed`, its seed is its number from 0."""
     columns, prompt = row.columns, row.prompt
     seed = row.number - 1 if columns.get("seed") is None else columns["seed"]
     if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**31:
         expected = "a whole number from 0 to 2**31 - 1"
         raise UserError(f"Row {row.number}: an environment's seed must be {expected}, not {seed!r:.40}.")
-    return Problem(int(seed), columns | ({"prompt": prompt} if prompt else {}) | {"held_out": held_out})
+    return ResetArgs(int(seed), columns | ({"prompt": prompt} if prompt else {}) | {"held_out": held_out})
 
 
-class Opening(NamedTuple):
+class ResetResult(NamedTuple):
     observation: Text
     tools: Tools
     runs_calls: bool = False  # Whether it finds the model's calls with `find_calls`, as `envs.Tools` does.
@@ -57,7 +57,7 @@ class CutOff(str):
     """The text of a turn that reached `max_new_tokens` before its stop token."""
 
 
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
     observation: Text
     reward: float
     terminated: bool
@@ -70,23 +70,23 @@ class Outcome(NamedTuple):
         return {name: float(x) for name, x in self.info.items() if is_quantity(x)}
 
 
-def as_opening(result: Any) -> Opening:
+def as_reset_result(result: Any) -> ResetResult:
     observation, info = _unpack(result, "observation", "info")
     tools = info.get("tools")
     if tools is not None and not (isinstance(tools, list) and all(isinstance(x, dict) for x in tools)):
         raise ValueError(f"info['tools'] must be a list of JSON schemas, not {show(tools)}")
-    return Opening(_as_observation(observation), tools or None, bool(info.get("runs_calls")))
+    return ResetResult(_as_observation(observation), tools or None, bool(info.get("runs_calls")))
 
 
-def as_outcome(result: Any) -> Outcome:
-    observation, reward, terminated, truncated, info = _unpack(result, *Outcome._fields)
+def as_step_result(result: Any) -> StepResult:
+    observation, reward, terminated, truncated, info = _unpack(result, *StepResult._fields)
     reward = as_reward(reward)
     for name, flag in (("terminated", terminated), ("truncated", truncated)):
         if not isinstance(flag, bool | np.bool_):
             raise ValueError(f"{name} must be True or False, not {show(flag)}")
     is_absent = observation is None or (isinstance(observation, list) and not observation)
     observation = "" if terminated and is_absent else _as_observation(observation)
-    return Outcome(observation, reward, bool(terminated), bool(truncated), dict(info))
+    return StepResult(observation, reward, bool(terminated), bool(truncated), dict(info))
 
 
 def as_reward(reward: Any) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl_lm.answers import last_turn, opens_reasoning
 from jaxrl_lm.envs._calls import MARKS, find_calls, without_reasoning
-from jaxrl_lm.envs._interface import CutOff, Opening
+from jaxrl_lm.envs._interface import CutOff, ResetResult
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models import Messages, Text, Tokenizer, with_tool_instructions, without_tool_role
 from jaxrl_lm.runtime import restart
@@ -20,10 +20,10 @@ _ALWAYS_RENDERED = 4  # The latest exchanges.
 _MOST_PROBED = 32  # Exchanges, in finding out whether a template counts them.
 
 
-class Writer:
+class Renderer:
     """Writes one problem's observations for the model, and reads its turns. A group shares one."""
 
-    def __init__(self, tokenizer: Tokenizer, opening: Opening, chat: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, opening: ResetResult, chat: bool) -> None:
         self._tokenizer, self._chat = tokenizer, chat and tokenizer.has_template
         self._known: dict[str, list[int]] = {}
         first, tools, self._runs_calls = opening
@@ -144,7 +144,7 @@ class _Exchanges:
     the latest few, and for each of `Writer.traits` the latest that has it.
     """
 
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: Renderer) -> None:
         self._writer = writer
         self._all: dict[int, Messages] = {}  # By number.
         self._latest: dict[Any, int] = {}  # By trait.
@@ -209,7 +209,7 @@ class History:
       forgot: whether a context has held less than `limit` allows, for lack of room.
     """
 
-    def __init__(self, writer: Writer, limit: int | None) -> None:
+    def __init__(self, writer: Renderer, limit: int | None) -> None:
         self._writer, self._limit, self._prompt_ids = writer, limit, writer.opening()
         self._windows = collections.deque([_Window(self._prompt_ids, 0)] if limit else [], limit)  # The fullest first.
         self._exchanges = _Exchanges(writer)

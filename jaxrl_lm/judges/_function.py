@@ -16,7 +16,7 @@ from jaxrl_lm.hosts import is_sharing
 from jaxrl_lm.judges._services import Services
 from jaxrl_lm.judges._shares import GROUP, start_share
 from jaxrl_lm.judges._texts import completion_text, prompt_text
-from jaxrl_lm.timeouts import Overdue, call_within, on_loop
+from jaxrl_lm.timeouts import TimeLimitExceeded, call_with_timeout, run_on_loop
 
 TRL_KEYWORDS = ("prompts", "completions", "completion_ids")
 TEXT_KEYWORDS = ("texts", "prompt_texts")
@@ -122,7 +122,7 @@ class RewardFunction:
                 left = self._timeout and max(self._timeout - (time.monotonic() - begun), 0.1)
                 with self._named():
                     try:
-                        result = call_within(started.result, left)
+                        result = call_with_timeout(started.result, left)
                     finally:
                         started.cancel()
             try:
@@ -145,11 +145,11 @@ class RewardFunction:
         def call() -> Any:
             result = self._fn(**keywords)
             if inspect.isawaitable(result):
-                return on_loop(result)
+                return run_on_loop(result)
             return list(result) if isinstance(result, Iterator) else result
 
         with self._named():
-            return call_within(call, self._timeout)
+            return call_with_timeout(call, self._timeout)
 
     def call_together(self, calls: Sequence[Mapping[str, list[Any]]]) -> list[list[Any]]:
         """The results of several calls of a model, which is given all their completions at once."""
@@ -174,7 +174,7 @@ class RewardFunction:
     def _named(self) -> Iterator[None]:
         try:
             yield
-        except Overdue as error:
+        except TimeLimitExceeded as error:
             raise self.error(
                 f"did not return within {self._timeout:g} seconds. If it is only slow, raise reward.timeout."
             ) from error

@@ -10,16 +10,16 @@ import numpy as np
 
 from jaxrl_lm.data import template_kwargs
 from jaxrl_lm.envs import (
+    EnvFactory,
+    EnvWorker,
     History,
-    Instance,
-    Maker,
-    Opening,
-    Outcome,
-    Problem,
-    Writer,
+    Renderer,
+    ResetArgs,
+    ResetResult,
+    StepResult,
     as_messages,
-    as_problem,
-    instances,
+    open_workers,
+    reset_args,
 )
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models import Messages
@@ -31,10 +31,10 @@ T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
-class Game:
+class EnvSettings:
     """An environment, and the rules by which it is played."""
 
-    maker: Maker
+    maker: EnvFactory
     max_turns: int
     history: int | None = None
     chat: bool = True
@@ -44,20 +44,20 @@ class Game:
 class Turn(NamedTuple):
     action: list[int]
     text: str  # As the environment got it.
-    outcome: Outcome
+    outcome: StepResult
 
 
-class Played(NamedTuple):
+class PlayedEpisode(NamedTuple):
     episode: Episode
     turns: list[Turn]
 
 
-async def in_environment(row: Row, lm: LM, held_out: bool, *, game: Game) -> Group:
+async def in_environment(row: Row, lm: LM, held_out: bool, *, game: EnvSettings) -> Group:
     """A group of episodes of the row's problem. Each turn's reward lies on its last action."""
     return Group(x.episode for x in await play_group(row, lm, game, held_out))
 
 
-async def branched(row: Row, lm: LM, held_out: bool, rng: np.random.Generator, *, game: Game) -> Group:
+async def branched(row: Row, lm: LM, held_out: bool, rng: np.random.Generator, *, game: EnvSettings) -> Group:
     """REFUEL: a group that repeats another episode's actions up to a turn, which is drawn uniformly from that one's.
 
     `branch_weight` is the importance weight under which each turn counts as one in `max_turns`, however long its
@@ -81,21 +81,23 @@ async def with_fresh_seed(row: Row, lm: LM, rng: np.random.Generator, *, program
     return await lm.run(program, row)
 
 
-async def play_group(row: Row, lm: LM, game: Game, held_out: bool, shared: Sequence[list[int]] = ()) -> list[Played]:
+async def play_group(
+    row: Row, lm: LM, game: EnvSettings, held_out: bool, shared: Sequence[list[int]] = ()
+) -> list[PlayedEpisode]:
     """Plays the row's problem `lm.group_size` times, side by side. The episodes begin with the turns in `shared`."""
-    problem = as_problem(row, held_out)
-    async with instances(game.maker, problem, lm.group_size, lm.abort) as envs:
+    problem = reset_args(row, held_out)
+    async with open_workers(game.maker, problem, lm.group_size, lm.abort) as envs:
         openings = await _gather(env.reset() for env in envs)
         with _playing(envs[0]):
             writer = _make_writer(problem, openings, lm, game.chat)
         return await _gather(_play(env, lm, game, writer, shared) for env in envs)
 
 
-def _make_writer(problem: Problem, openings: Sequence[Opening], lm: LM, chat: bool) -> Writer:
+def _make_writer(problem: ResetArgs, openings: Sequence[ResetResult], lm: LM, chat: bool) -> Renderer:
     """The writer that a group shares. Refuses first observations that cannot be played."""
     if any(x != openings[0] for x in openings):
         raise UserError("reset gave different first observations for one seed. Draw from random.Random(seed) alone")
-    writer = Writer(lm.tokenizer.with_template_inputs(kwargs=template_kwargs(problem.options)), openings[0], chat)
+    writer = Renderer(lm.tokenizer.with_template_inputs(kwargs=template_kwargs(problem.options)), openings[0], chat)
     writer.check_calls_are_readable()
     length, room = len(writer.opening()), lm.max_length - lm.max_new_tokens
     if length > room:
@@ -106,7 +108,9 @@ def _make_writer(problem: Problem, openings: Sequence[Opening], lm: LM, chat: bo
     return writer
 
 
-async def _play(env: Instance, lm: LM, game: Game, writer: Writer, shared: Sequence[list[int]]) -> Played:
+async def _play(
+    env: EnvWorker, lm: LM, game: EnvSettings, writer: Renderer, shared: Sequence[list[int]]
+) -> PlayedEpisode:
     """Plays one episode."""
     history, context = History(writer, game.history), np.array(writer.opening())
     so_far: Episode | list[int] = writer.opening()
@@ -136,7 +140,7 @@ async def _play(env: Instance, lm: LM, game: Game, writer: Writer, shared: Seque
                 episode = _within(answered, history, lm.max_length)
             elif len(answered._context) <= lm.max_length:
                 episode = answered
-    return Played(_with_outcomes(episode.replace(prompt=writer.prompt), turns), turns)
+    return PlayedEpisode(_with_outcomes(episode.replace(prompt=writer.prompt), turns), turns)
 
 
 def _log_episode(lm: LM, turns: Sequence[Turn], forgot: bool) -> None:
@@ -180,7 +184,7 @@ async def _gather(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 
 
 @contextlib.contextmanager
-def _playing(env: Instance) -> Iterator[None]:
+def _playing(env: EnvWorker) -> Iterator[None]:
     try:
         yield
     except UserError as error:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models import Messages, Text
-from jaxrl_lm.rollouts._row import Codec, Context, Row, handed_out, taken_in
+from jaxrl_lm.rollouts._row import Context, RoleTokenizer, Row, handed_out, taken_in
 from jaxrl_lm.runtime import READOUTS, Ids, Trajectory, joined
 
 Values: TypeAlias = float | np.ndarray  # For a whole episode, or for each of its actions.
@@ -50,7 +50,7 @@ class Episode:
     """
 
     # Episodes share their arrays, so none is ever written to or handed out.
-    _codec: Codec
+    _codec: RoleTokenizer
     row: Row | None
     _prompt: Text
     _prompt_ids: tuple[int, ...]  # If there are none, it follows the prompt of its group.
@@ -418,7 +418,7 @@ class Group(list[Episode]):
 
 
 def given_episode(
-    codec: Codec,
+    codec: RoleTokenizer,
     prompt: Text,
     prompt_ids: tuple[int, ...],
     trajectory: Trajectory,

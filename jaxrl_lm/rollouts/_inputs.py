@@ -8,13 +8,13 @@ from typing import Any
 import jax
 
 from jaxrl_lm.judges import Panel, Progress
-from jaxrl_lm.rollouts._lm import Defaults
-from jaxrl_lm.rollouts._row import Codec, Row
+from jaxrl_lm.rollouts._lm import SampleDefaults
+from jaxrl_lm.rollouts._row import RoleTokenizer, Row
 from jaxrl_lm.runtime import Model
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class RolloutSettings:
     """What stays the same from step to step."""
 
     max_length: int
@@ -29,12 +29,12 @@ class Settings:
 
 
 @dataclasses.dataclass(frozen=True)
-class Inputs:
+class RolloutInputs:
     """What one run of the programs is given, besides its rows."""
 
     models: Mapping[str, Model]  # By role, the policy first.
     key: jax.Array
-    defaults: Defaults
+    defaults: SampleDefaults
     panel: Panel | None = None
     first: int = 0  # The index of the first row among all that share `key`.
     step: int = 0
@@ -45,9 +45,9 @@ class Inputs:
     next_rows: Callable[[int], list[Row]] = lambda _: []  # All hosts call it together.
 
 
-def make_codecs(models: Mapping[str, Model], stop_ids: tuple[int, ...] | None) -> dict[str, Codec]:
+def make_role_tokenizers(models: Mapping[str, Model], stop_ids: tuple[int, ...] | None) -> dict[str, RoleTokenizer]:
     """By role. Those that have the first one's tokenizer share its codec."""
-    codecs: dict[str, Codec] = {}
+    codecs: dict[str, RoleTokenizer] = {}
     for role, model in models.items():
         tokenizer, first = model.tokenizer, next(iter(codecs.values()), None)
         if first and tokenizer is first.tokenizer:
@@ -55,7 +55,9 @@ def make_codecs(models: Mapping[str, Model], stop_ids: tuple[int, ...] | None) -
             continue
         vocabulary = next((x.vocabulary for x in codecs.values() if _have_same_ids(x.tokenizer, tokenizer)), role)
         own_stop_ids = tokenizer.stop_ids if first or stop_ids is None else stop_ids
-        codecs[role] = Codec(role, tokenizer, own_stop_ids, model.decoder.config.vocab_size, vocabulary, not first)
+        codecs[role] = RoleTokenizer(
+            role, tokenizer, own_stop_ids, model.decoder.config.vocab_size, vocabulary, not first
+        )
     return codecs
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxrl_lm.errors import UserError, describe_failure, summarize
 from jaxrl_lm.rollouts._episode import Group
-from jaxrl_lm.rollouts._lm import LM, Defaults
+from jaxrl_lm.rollouts._lm import LM, SampleDefaults
 from jaxrl_lm.rollouts._program import Program
 from jaxrl_lm.rollouts._randomness import Key, at_place, current_place, derive, row_keys
 from jaxrl_lm.rollouts._row import Row
@@ -49,7 +49,7 @@ class Job:
         self._calls = 0
         self._user_program = next((x for x in program.parts() if x.label), None)
 
-    async def run(self, defaults: Defaults, check: Callable[[Any], T]) -> T:
+    async def run(self, defaults: SampleDefaults, check: Callable[[Any], T]) -> T:
         """What `check` makes of the program's result."""
         self.session.track(self)
         try:
@@ -125,7 +125,7 @@ class Job:
         self._last_active = time.monotonic()
         self._pending.discard(work)
 
-    async def spawn(self, program: Program, rows: Sequence[Row], defaults: Defaults) -> list[list[Group]]:
+    async def spawn(self, program: Program, rows: Sequence[Row], defaults: SampleDefaults) -> list[list[Group]]:
         """Runs a program for each row as a job of its own, on any host."""
         place = current_place()
         first = place.take("rows", len(rows))

@@ -100,7 +100,9 @@ async def _next_batches(lm: LM, taken: int, count: int, size: int, total: int) -
     return batches
 
 
-async def advanced(row: Row, lm: LM, step: int, state: dict[Any, Any], *, max_lag: int, limit: int) -> list[Episode]:
+async def advance_group(
+    row: Row, lm: LM, step: int, state: dict[Any, Any], *, max_lag: int, limit: int
+) -> list[Episode]:
     """Samples up to `lm.max_new_tokens` more of each episode of the group whose ticket `row` carries.
 
     Args:

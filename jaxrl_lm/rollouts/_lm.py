@@ -15,7 +15,7 @@ from jaxrl_lm.rollouts._episode import Episode, Group
 from jaxrl_lm.rollouts._padding import as_trajectories
 from jaxrl_lm.rollouts._program import Program, as_groups
 from jaxrl_lm.rollouts._randomness import at_place, current_place, derive
-from jaxrl_lm.rollouts._row import Codec, Context, Row
+from jaxrl_lm.rollouts._row import Context, RoleTokenizer, Row
 from jaxrl_lm.runtime import READOUTS, Trajectory, whole_episode
 from jaxrl_lm.sampling import Request
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True)
-class Defaults:
+class SampleDefaults:
     """What `lm.sample` does where it is not told otherwise, and whether `lm` logs."""
 
     role: str = "policy"
@@ -57,7 +57,7 @@ class Defaults:
 class LM:
     """The models of a run, as a rollout program sees them. Calls of all programs share one engine."""
 
-    def __init__(self, job: "Job", row: Row | None, defaults: Defaults) -> None:
+    def __init__(self, job: "Job", row: Row | None, defaults: SampleDefaults) -> None:
         self._job, self._session, self._row, self._defaults = job, job.session, row, defaults
 
     @property
@@ -87,7 +87,7 @@ class LM:
 
     def using(self, **defaults: Any) -> "LM":
         """An `lm` with other defaults for the arguments of `sample`. With `log=False` it logs nothing."""
-        known = [field.name for field in dataclasses.fields(Defaults)]
+        known = [field.name for field in dataclasses.fields(SampleDefaults)]
         for name in defaults:
             if name not in known:
                 raise UserError(f"Unknown argument {name}.{did_you_mean(name, known)} Use: {', '.join(known)}.")
@@ -285,10 +285,10 @@ class LM:
         """Ends the run with `error`. Any thread may call it, even while a program blocks the event loop."""
         self._session.fail(error)
 
-    def _codec(self, role: str | None) -> Codec:
+    def _codec(self, role: str | None) -> RoleTokenizer:
         return self._session.models.codec_of(role or self._defaults.role)
 
-    def _start(self, context: Context | Episode, codec: Codec, row: Row | None) -> Episode:
+    def _start(self, context: Context | Episode, codec: RoleTokenizer, row: Row | None) -> Episode:
         """The episode to which new actions are added."""
         if not isinstance(row, Row | None):
             raise UserError(f"row must be one of the program's rows, not {row!r:.40}.")
@@ -299,7 +299,7 @@ class LM:
             return context.replace(row=row) if row else context
         return self._start(context._as_context(), codec, row or context.row)
 
-    def _translate(self, episode: Episode, codec: Codec) -> Episode:
+    def _translate(self, episode: Episode, codec: RoleTokenizer) -> Episode:
         """The same turns and observations in another role's tokens."""
         own, is_chat = episode._trajectory, not isinstance(episode._prompt, str)
         translated = self._start(episode._prompt, codec, episode.row)
@@ -342,7 +342,7 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
 
 
-def _as_token_set(allowed: Iterable[int], codec: Codec) -> tuple[int, ...]:
+def _as_token_set(allowed: Iterable[int], codec: RoleTokenizer) -> tuple[int, ...]:
     ids = codec.parse(allowed if hasattr(allowed, "tolist") else list(allowed))
     if not (ids and isinstance(ids, tuple)):
         raise UserError("allowed must hold at least one token id.")

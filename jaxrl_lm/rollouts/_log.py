@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 
 
-class Log:
+class RolloutLog:
     """Means and sums by name. Any thread may add to them, and their order does not matter."""
 
     def __init__(self) -> None:

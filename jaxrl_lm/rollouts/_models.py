@@ -10,10 +10,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from jaxrl_lm.errors import UserError, did_you_mean
-from jaxrl_lm.rollouts._inputs import Inputs, Settings, make_codecs
+from jaxrl_lm.rollouts._inputs import RolloutInputs, RolloutSettings, make_role_tokenizers
 from jaxrl_lm.rollouts._lm import as_tuple
 from jaxrl_lm.rollouts._program import Program
-from jaxrl_lm.rollouts._row import Codec
+from jaxrl_lm.rollouts._row import RoleTokenizer
 from jaxrl_lm.runtime import Trajectory, TrajectoryGroup, longest_path, read_groups
 from jaxrl_lm.sampling import Engine, Request, Sample, default_memory, share_memory
 
@@ -21,7 +21,7 @@ from jaxrl_lm.sampling import Engine, Request, Sample, default_memory, share_mem
 class Names:
     """Names guides, critics and programs so that another host finds its own copy. On one host each is its own name."""
 
-    def __init__(self, program: Program, inputs: Inputs, hosts: int) -> None:
+    def __init__(self, program: Program, inputs: RolloutInputs, hosts: int) -> None:
         self._is_alone = hosts == 1
         parts, defaults = list(program.parts()), inputs.defaults
         hyperparameters = [x for part in parts for x in part.values.values()]
@@ -60,12 +60,12 @@ class Names:
 class Models:
     """The roles of a session. Any thread may describe a request, and the driver's serves it."""
 
-    def __init__(self, settings: Settings, inputs: Inputs, names: Names) -> None:
+    def __init__(self, settings: RolloutSettings, inputs: RolloutInputs, names: Names) -> None:
         self._settings, self._inputs, self._models, self._names = settings, inputs, inputs.models, names
-        self.codecs = make_codecs(inputs.models, settings.stop_ids)
+        self.codecs = make_role_tokenizers(inputs.models, settings.stop_ids)
         self._engines: list[tuple[Any, Engine]] = []  # By topic, which may hold a guide that has no hash.
 
-    def codec_of(self, role: str) -> Codec:
+    def codec_of(self, role: str) -> RoleTokenizer:
         if role not in self.codecs:
             known = ", ".join(self.codecs)
             raise UserError(

@@ -72,7 +72,7 @@ def _trajectory(episode: Episode, prompt: tuple[int, ...]) -> Trajectory:
     return dataclasses.replace(own, rewrites=((0, episode._prompt_ids), *own.rewrites))
 
 
-class Layout(NamedTuple):
+class BatchLayout(NamedTuple):
     """What decides the names, shapes and types of a batch's arrays. It is plain data, for hosts to agree on."""
 
     shape: Shape
@@ -83,7 +83,7 @@ class Layout(NamedTuple):
     group_values: list[tuple[str, str, tuple[int, ...]]]  # The shape.
 
     @classmethod
-    def of(cls, groups: Sequence[Sequence[Episode]]) -> "Layout":
+    def of(cls, groups: Sequence[Sequence[Episode]]) -> "BatchLayout":
         episodes = [x for group in groups for x in group]
         of_episodes = (
             (name, _kind(name, x), isinstance(x, np.ndarray)) for e in episodes for name, x in e._arrays.items()
@@ -100,7 +100,7 @@ class Layout(NamedTuple):
         )
 
     @classmethod
-    def joined(cls, parts: Sequence["Layout"]) -> "Layout":
+    def joined(cls, parts: Sequence["BatchLayout"]) -> "BatchLayout":
         """The layout of several lists of groups, one after another."""
         counts, sizes, lengths = zip(*(part.shape for part in parts), strict=True)
         return cls(
@@ -123,11 +123,11 @@ def to_arrays(groups: Sequence[Sequence[Episode]], shape: Shape | None = None) -
       `mask`, `action`, `turn`, `terminated`, `sampler_logp`, `preference` and `answer`; `reward` if all are scored;
       `reward_terms` if there are any; and the arrays that `replace` and `Group` have set.
     """
-    layout = Layout.of(groups)
-    return in_layout(groups, layout._replace(shape=shape or layout.shape))
+    layout = BatchLayout.of(groups)
+    return pad_to_layout(groups, layout._replace(shape=shape or layout.shape))
 
 
-def in_layout(groups: Sequence[Sequence[Episode]], layout: Layout) -> dict[str, np.ndarray]:
+def pad_to_layout(groups: Sequence[Sequence[Episode]], layout: BatchLayout) -> dict[str, np.ndarray]:
     """`to_arrays` of groups that may be only a part of those that `layout` describes."""
     shape = layout.shape
     arrays: dict[str, np.ndarray] = {
@@ -155,7 +155,7 @@ def in_layout(groups: Sequence[Sequence[Episode]], layout: Layout) -> dict[str, 
     return arrays | _judges_arrays(groups, layout) | _episode_arrays(groups, layout) | _group_arrays(groups, layout)
 
 
-def _judges_arrays(groups: Sequence[Sequence[Episode]], layout: Layout) -> dict[str, np.ndarray]:
+def _judges_arrays(groups: Sequence[Sequence[Episode]], layout: BatchLayout) -> dict[str, np.ndarray]:
     prompts, size, _ = layout.shape
     arrays: dict[str, np.ndarray] = {
         "answer": np.full((prompts, size), -1, np.int32),
@@ -177,7 +177,7 @@ def _judges_arrays(groups: Sequence[Sequence[Episode]], layout: Layout) -> dict[
     return arrays
 
 
-def were_compared(group: Sequence[Episode]) -> bool:
+def is_fully_compared(group: Sequence[Episode]) -> bool:
     """False if a pairwise judge has compared some of the episodes, but not each with each."""
     scores = [x._score if x._score and x._score.wins else None for x in group if x._length]
     return not any(scores) or all(x and y and y.id in x.wins for x in scores for y in scores)
@@ -201,7 +201,7 @@ def _preference(group: Sequence[Episode], size: int) -> np.ndarray:
     return (1 + np.sign(ranks - ranks[:, None])) / 2
 
 
-def _episode_arrays(groups: Sequence[Sequence[Episode]], layout: Layout) -> dict[str, np.ndarray]:
+def _episode_arrays(groups: Sequence[Sequence[Episode]], layout: BatchLayout) -> dict[str, np.ndarray]:
     arrays = {
         name: np.zeros(layout.shape if any(are_per_action) else layout.shape[:2], dtype)
         for name, dtype, are_per_action in _by_name(layout.episode_values)
@@ -213,7 +213,7 @@ def _episode_arrays(groups: Sequence[Sequence[Episode]], layout: Layout) -> dict
     return arrays
 
 
-def _group_arrays(groups: Sequence[Sequence[Episode]], layout: Layout) -> dict[str, np.ndarray]:
+def _group_arrays(groups: Sequence[Sequence[Episode]], layout: BatchLayout) -> dict[str, np.ndarray]:
     arrays: dict[str, np.ndarray] = {}
     for name, dtype, shapes in _by_name(layout.group_values):
         if len(shapes) > 1:

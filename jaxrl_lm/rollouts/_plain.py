@@ -16,7 +16,7 @@ import numpy as np
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.hosts import decode, encode
 from jaxrl_lm.rollouts._episode import Episode, Group, Score
-from jaxrl_lm.rollouts._row import Codec, Row
+from jaxrl_lm.rollouts._row import RoleTokenizer, Row
 from jaxrl_lm.runtime import Trajectory
 
 _RECORDS: dict[str, Any] = {"episode": Episode, "row": Row, "score": Score, "trajectory": Trajectory}
@@ -52,7 +52,7 @@ def to_bytes(value: Any) -> bytes:
             return x
         if isinstance(x, np.ndarray | jax.Array) and x.dtype.kind in "biuf":
             return x
-        if isinstance(x, Codec):
+        if isinstance(x, RoleTokenizer):
             return "codec", x.role
         if isinstance(x, Row):
             if id(x) not in rows:
@@ -85,14 +85,14 @@ def to_bytes(value: Any) -> bytes:
         for name in filter(values.__contains__, _NESTED):
             values[name] = plain(values[name])
         for name in filter(values.__contains__, _REPETITIVE):
-            values[name] = as_runs(values[name]) if isinstance(values[name], np.ndarray) else values[name]
+            values[name] = run_length_encode(values[name]) if isinstance(values[name], np.ndarray) else values[name]
         return values
 
     contents = plain(value)
     return encode([contents, records, *(x[1:] for x in prompts.values())])
 
 
-def from_bytes(data: bytes, codecs: Mapping[str, Codec]) -> Any:
+def from_bytes(data: bytes, codecs: Mapping[str, RoleTokenizer]) -> Any:
     """The inverse of `to_bytes`. `codecs` are by role."""
     value, records, *listed = decode(data)
     prompts = [(text, tuple(ids.tolist())) for text, ids in listed]
@@ -119,7 +119,7 @@ def from_bytes(data: bytes, codecs: Mapping[str, Codec]) -> Any:
         for name in filter(values.__contains__, _NESTED):
             values[name] = restore(values[name])
         for name in filter(values.__contains__, _REPETITIVE):
-            values[name] = from_runs(values[name]) if isinstance(values[name], dict) else values[name]
+            values[name] = run_length_decode(values[name]) if isinstance(values[name], dict) else values[name]
         if kind == "episode" and "_prompt_ids" in values:
             values |= _tuples_as_arrays(values)
         elif kind == "episode":
@@ -141,7 +141,7 @@ def _tuples_as_arrays(episode: Mapping[str, Any]) -> dict[str, Any]:
     return {"_logp": convert(episode["_logp"]), "_rewards": convert(episode["_rewards"]), "_arrays": arrays}
 
 
-def as_runs(array: np.ndarray) -> Any:
+def run_length_encode(array: np.ndarray) -> Any:
     """A vector as its runs of equal numbers, unless that would be longer."""
     bits = array.view(f"u{array.itemsize}")
     ends = (bits[1:] != bits[:-1]).nonzero()[0]
@@ -151,7 +151,7 @@ def as_runs(array: np.ndarray) -> Any:
     return {"dtype": array.dtype.str, "values": array[bounds[:-1]].tolist(), "bounds": bounds}
 
 
-def from_runs(runs: Any) -> np.ndarray:
+def run_length_decode(runs: Any) -> np.ndarray:
     """The inverse of `as_runs`."""
     if isinstance(runs, np.ndarray):
         return runs

@@ -11,7 +11,7 @@ from jaxrl_lm.rollouts._episode import Episode, Group
 from jaxrl_lm.rollouts._lm import LM
 from jaxrl_lm.rollouts._padding import best_first
 from jaxrl_lm.rollouts._plain import from_bytes, to_bytes
-from jaxrl_lm.rollouts._row import Codec, Row
+from jaxrl_lm.rollouts._row import RoleTokenizer, Row
 from jaxrl_lm.rollouts._selection import Rule, own_episodes
 
 REPLAY_BUFFER = "selection.replay"  # Its key in `state`.
@@ -25,7 +25,7 @@ class ReplayBuffer:
     As bytes a token takes about 8 of them, and a step sends the other hosts only the visits that it adds.
     """
 
-    def __init__(self, entries: dict[Visit, bytes], codecs: Mapping[str, Codec]) -> None:
+    def __init__(self, entries: dict[Visit, bytes], codecs: Mapping[str, RoleTokenizer]) -> None:
         self._entries, self._codecs = entries, codecs
         self._by_row: dict[int, list[Visit]] = collections.defaultdict(list)
         for visit in entries:

@@ -19,7 +19,7 @@ Context: TypeAlias = Text | Sequence[int]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Codec:
+class RoleTokenizer:
     """A role's way between text and tokens."""
 
     role: str

@@ -13,9 +13,9 @@ import numpy as np
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.judges import FIRST_WINS, Dispatch, Panel, Progress, Response, Services, Verdict
 from jaxrl_lm.rollouts._episode import Episode, Score
-from jaxrl_lm.rollouts._log import Log, mean
-from jaxrl_lm.rollouts._row import Codec
-from jaxrl_lm.timeouts import drain, in_background, settle
+from jaxrl_lm.rollouts._log import RolloutLog, mean
+from jaxrl_lm.rollouts._row import RoleTokenizer
+from jaxrl_lm.timeouts import drain, run_in_thread, set_result
 
 
 class _Call(NamedTuple):
@@ -33,7 +33,7 @@ class Scorer:
         self,
         panel: Panel,
         progress: Progress | None,
-        log: Log,
+        log: RolloutLog,
         dispatch: Dispatch,
         wake: Callable[[], None],
         fail: Callable[[BaseException], None],
@@ -55,15 +55,15 @@ class Scorer:
 
     def flush(self) -> None:
         """Starts on all calls so far. Each batch has a thread of its own, so that a slow one holds up no other."""
-        batches: dict[tuple[Codec, bool, bool], list[_Call]] = {}
+        batches: dict[tuple[RoleTokenizer, bool, bool], list[_Call]] = {}
         for call in drain(self._calls):
             has_rows = all(x.row for x in call.episodes)
             batches.setdefault((call.episodes[0]._codec, call.log, has_rows), []).append(call)
         for (codec, log, _), calls in batches.items():
             calls.sort(key=lambda call: getattr(call.episodes[0].row, "id", 0))
-            in_background(functools.partial(self._score, calls, codec, log))
+            run_in_thread(functools.partial(self._score, calls, codec, log))
 
-    def _score(self, calls: Sequence[_Call], codec: Codec, log: bool) -> None:
+    def _score(self, calls: Sequence[_Call], codec: RoleTokenizer, log: bool) -> None:
         try:
             panel = dataclasses.replace(self._panel, tokenizer=codec.tokenizer, stop_ids=codec.stop_ids)
             services = Services(self._progress, self._dispatch)
@@ -78,7 +78,7 @@ class Scorer:
                 for i, verdict in zip(places, own, strict=True):
                     results[call.future][i] = self._with_verdict(call.episodes[i], verdict, (call.id, i), ids, call.add)
             for future, scored in results.items():
-                settle(future, scored)
+                set_result(future, scored)
         except BaseException as error:
             self._fail(error)
 

@@ -24,10 +24,10 @@ from jaxrl_lm.errors import UserError
 from jaxrl_lm.hosts import gather, handed_over, is_sharing, own_share
 from jaxrl_lm.judges import RewardFunction
 from jaxrl_lm.rollouts._episode import Group
-from jaxrl_lm.rollouts._inputs import Inputs, Settings
+from jaxrl_lm.rollouts._inputs import RolloutInputs, RolloutSettings
 from jaxrl_lm.rollouts._jobs import Job
-from jaxrl_lm.rollouts._lm import Defaults, as_tuple
-from jaxrl_lm.rollouts._log import Log
+from jaxrl_lm.rollouts._lm import SampleDefaults, as_tuple
+from jaxrl_lm.rollouts._log import RolloutLog
 from jaxrl_lm.rollouts._models import Models, Names
 from jaxrl_lm.rollouts._plain import from_bytes, to_bytes
 from jaxrl_lm.rollouts._program import Program, as_groups
@@ -37,7 +37,7 @@ from jaxrl_lm.rollouts._scoring import Scorer
 from jaxrl_lm.rollouts._state import Change, merge
 from jaxrl_lm.runtime import TrajectoryGroup
 from jaxrl_lm.sampling import Request, Sample
-from jaxrl_lm.timeouts import abandon, drain, event_loop, in_background, settle
+from jaxrl_lm.timeouts import abandon_hung_code, drain, event_loop, run_in_thread, set_result
 
 _SETTLING_PASSES = 32  # Of the event loop, in which programs turn a tick's results into their next requests.
 _SETTLING_SECONDS = 1.0  # The driver waits no longer for a program that blocks the loop.
@@ -48,10 +48,10 @@ _SECONDS_BETWEEN_CHECKS = 0.5
 _FIRST_PAUSE, _PAUSE_GROWTH, _LONGEST_PAUSE = 0.002, 1.2, 0.05
 
 
-class Outputs(NamedTuple):
+class RolloutOutputs(NamedTuple):
     results: list[Any]  # For each row or, from a program over rows, just one.
     state: dict[Any, Any]
-    log: Log
+    log: RolloutLog
 
 
 class _Message(NamedTuple):
@@ -66,12 +66,12 @@ class _Message(NamedTuple):
 def run_programs(
     program: Program,
     rows: Sequence[Row],
-    settings: Settings,
-    inputs: Inputs,
+    settings: RolloutSettings,
+    inputs: RolloutInputs,
     check: Callable[[Any], Any] = as_groups,
     *,
     keep_results_local: bool = False,
-) -> Outputs:
+) -> RolloutOutputs:
     """Runs `program` for each row, or once for all. Every host calls this, and gets all that `check` made of them.
 
     With `keep_results_local` a host gets only the results of its own programs. Those of the hosts follow each other.
@@ -82,8 +82,8 @@ def run_programs(
 class Session:
     """Any thread may ask it for work, and gets a future."""
 
-    def __init__(self, program: Program, settings: Settings, inputs: Inputs) -> None:
-        self.settings, self.inputs, self.log = settings, inputs, Log()
+    def __init__(self, program: Program, settings: RolloutSettings, inputs: RolloutInputs) -> None:
+        self.settings, self.inputs, self.log = settings, inputs, RolloutLog()
         self._news = threading.Event()
         hooks = self._call_judge, self._news.set, self.fail
         self.scorer = Scorer(inputs.panel, inputs.progress, self.log, *hooks) if inputs.panel else None
@@ -117,7 +117,7 @@ class Session:
     def next_rows(self, count: int) -> Future[list[Row]]:
         return self._send("rows", None, count)
 
-    def start(self, program: Program, row: Row, key: Key, order: int, defaults: Defaults) -> Future[list[Group]]:
+    def start(self, program: Program, row: Row, key: Key, order: int, defaults: SampleDefaults) -> Future[list[Group]]:
         """Starts a job. The hosts take turns, if all of them have the program."""
         host = order % self._hosts
         if host == self._host or not self._names.is_known(program):
@@ -148,7 +148,13 @@ class Session:
         return future
 
     def _launch(
-        self, program: Program, subject: Any, key: Key, order: int, defaults: Defaults, check: Callable[[Any], Any]
+        self,
+        program: Program,
+        subject: Any,
+        key: Key,
+        order: int,
+        defaults: SampleDefaults,
+        check: Callable[[Any], Any],
     ) -> Future[Any]:
         self._jobs.append(job := Job(self, program, subject, key, order))
         return self._on_loop(job.run(defaults, check))
@@ -173,7 +179,7 @@ class Session:
 
     # The caller's thread.
 
-    def run(self, rows: Sequence[Row], check: Callable[[Any], Any], keep_results_local: bool) -> Outputs:
+    def run(self, rows: Sequence[Row], check: Callable[[Any], Any], keep_results_local: bool) -> RolloutOutputs:
         with contextlib.suppress(RuntimeError):
             if asyncio.get_running_loop() is self._loop:
                 raise UserError("A program or an async function cannot start a run. Use lm.run.")
@@ -187,7 +193,7 @@ class Session:
         futures = [self._launch(self._program, *job, defaults, check) for job in jobs]
 
         with handed_over() as take_over:
-            driver = in_background(functools.partial(contextvars.copy_context().run, self._drive, futures, take_over))
+            driver = run_in_thread(functools.partial(contextvars.copy_context().run, self._drive, futures, take_over))
             driver.add_done_callback(lambda _: self._for_caller.put(None))
             try:
                 self._serve_caller()
@@ -204,7 +210,7 @@ class Session:
         for call, future in iter(self._for_caller.get, None):
             try:
                 if not self._failure:
-                    settle(future, call())
+                    set_result(future, call())
             except Exception as error:
                 future.set_exception(error)
 
@@ -225,9 +231,9 @@ class Session:
             return
         cleaning, answer = self._on_loop(cancel_tasks()), self._on_loop(asyncio.sleep(0))
         if not (wait([answer], _PROMPT_SECONDS).done and wait([cleaning], _CLEAN_UP_SECONDS).done):
-            abandon()
+            abandon_hung_code()
 
-    def _collect(self, results: list[Any], shares_results: bool) -> Outputs:
+    def _collect(self, results: list[Any], shares_results: bool) -> RolloutOutputs:
         """Gives every host the changes of state and the logs of all, and their results if it `shares_results`."""
 
         def own_part() -> Any:
@@ -237,7 +243,7 @@ class Session:
                 # State always goes through bytes, so that a resumed run sees just what an unbroken one does.
                 return to_bytes(results) if shares_results else None, to_bytes(changes), self.log.means, self.log.sums
 
-        parts, log = gather(own_part), Log()
+        parts, log = gather(own_part), RolloutLog()
         if shares_results:
             results = [x for part in parts for x in from_bytes(part[0], self.models.codecs)]
         drafts = sorted((x for part in parts for x in from_bytes(part[1], self.models.codecs)), key=lambda x: x[:2])
@@ -245,7 +251,7 @@ class Session:
             log.include(means, sums)
         with self._blaming_program():
             state = merge(self.inputs.state, [(row, [Change(*x) for x in changes]) for *_, row, changes in drafts])
-        return Outputs(results, state, log)
+        return RolloutOutputs(results, state, log)
 
     @contextlib.contextmanager
     def _blaming_program(self) -> Iterator[None]:
@@ -318,7 +324,7 @@ class Session:
         self._last_check = now
         if hanging := [job for job in list(self._jobs) if job.is_hanging(now)]:
             blocking = self._tasks.get(asyncio.current_task(self._loop))  # type: ignore[arg-type]
-            abandon()
+            abandon_hung_code()
             raise (blocking or hanging[0]).error(
                 f"has neither returned nor called lm for {self.settings.timeout:g} seconds. "
                 "If it is only slow, raise rollout.timeout."
@@ -344,7 +350,7 @@ class Session:
 
     def _deliver(self, ticket: Any, result: Any) -> None:
         if future := self._futures.pop(ticket, None):
-            settle(future, result)
+            set_result(future, result)
             self._news.set()
 
     def _note_failure(self, job: Future[Any]) -> bool:
@@ -358,7 +364,7 @@ class Session:
     def _take_job(self, message: _Message) -> None:
         """Runs a job for another host, and sends back its groups."""
         program, row, key, order, defaults = message.payload
-        defaults = Defaults(**_with_guide(defaults, self._names.find))
+        defaults = SampleDefaults(**_with_guide(defaults, self._names.find))
 
         def reply(future: Future[bytes]) -> None:
             if not self._note_failure(future):

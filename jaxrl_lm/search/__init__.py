@@ -4,6 +4,6 @@ from jaxrl_lm.sampling import Prefixes
 from jaxrl_lm.search._beams import Beam, BestOfN, ValueBeam
 from jaxrl_lm.search._guides import ILQL, RMOD, VAS, DeAL, Grounded, Mixture
 from jaxrl_lm.search._mcts import MCTS
-from jaxrl_lm.search._run import Search, Searcher, traced_afresh
+from jaxrl_lm.search._run import Search, Searcher, without_trace_cache
 
 __all__ = ["ILQL", "MCTS", "RMOD", "VAS", "Beam", "BestOfN", "DeAL", "Grounded", "Mixture", "Prefixes", "ValueBeam"]

@@ -50,7 +50,7 @@ class _Uncached:
         return self._fn(*arguments)
 
 
-def traced_afresh(x: Any) -> Any:
+def without_trace_cache(x: Any) -> Any:
     """A guide or a critic in a form that is compiled again if it holds a user's code."""
     is_ours = x is None or isinstance(x, Model) or type(x) in (VAS, ILQL, DeAL, RMOD, Mixture)
     return x if is_ours else _Uncached(x)

@@ -20,7 +20,7 @@ from jaxrl_lm.errors import TemporaryError, UserError, is_busy, is_disk_full, is
 from jaxrl_lm.files import is_remote
 from jaxrl_lm.hosts import gather, is_sharing, on_leader
 from jaxrl_lm.models import Params
-from jaxrl_lm.rollouts import Codec
+from jaxrl_lm.rollouts import RoleTokenizer
 from jaxrl_lm.training._checksums import checksum_json, checksum_tree
 from jaxrl_lm.training._folder import FORMAT_VERSION, check_version
 from jaxrl_lm.training._program_state import restore_state, store_state
@@ -130,7 +130,7 @@ class Checkpoints:
             self._manager.save(state.step, args=ocp.args.Composite(**items), force=True)
         self._broken = False
 
-    def restore(self, step: int, abstract: State, codecs: Mapping[str, Codec]) -> State:
+    def restore(self, step: int, abstract: State, codecs: Mapping[str, RoleTokenizer]) -> State:
         """The state after `step`. The episodes in a program's state get the tokenizers of `codecs`, by role."""
         progress, trees = self._restore(step, _trees(abstract))
         params = {name: trees.get(f"params_{name}", x) for name, x in abstract.params.items()}

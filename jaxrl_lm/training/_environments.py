@@ -10,9 +10,9 @@ from ml_collections import ConfigDict
 
 from jaxrl_lm import rollouts
 from jaxrl_lm.config import KEYS, function_name, load_function
-from jaxrl_lm.envs import Maker
+from jaxrl_lm.envs import EnvFactory
 from jaxrl_lm.errors import UserError, did_you_mean
-from jaxrl_lm.rollouts import Game, Program, Shape
+from jaxrl_lm.rollouts import EnvSettings, Program, Shape
 from jaxrl_lm.training._arrays import BOOTSTRAP
 from jaxrl_lm.training._binding import Arrays, Bound
 
@@ -39,11 +39,11 @@ def environment_program(config: ConfigDict, wanted: Collection[str], functions: 
     return Program(rollouts.branched if env.branch else rollouts.in_environment, {"game": game})
 
 
-def configured_game(config: ConfigDict, bootstraps: bool = False) -> Game:
+def configured_game(config: ConfigDict, bootstraps: bool = False) -> EnvSettings:
     """The environment of a config, with the rules by which it is played."""
     env = config.env
-    maker = Maker(bind_environment(env), function_name(env.fn), env.timeout)
-    return Game(maker, env.max_turns, config.history, env.chat, bootstraps)
+    maker = EnvFactory(bind_environment(env), function_name(env.fn), env.timeout)
+    return EnvSettings(maker, env.max_turns, config.history, env.chat, bootstraps)
 
 
 def with_fresh_seeds(program: Program) -> Program:

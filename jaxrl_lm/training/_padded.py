@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl_lm.hosts import gather
-from jaxrl_lm.rollouts import Group, as_runs, as_trajectories, from_runs
+from jaxrl_lm.rollouts import Group, as_trajectories, run_length_decode, run_length_encode
 from jaxrl_lm.runtime import Trajectory, TrajectoryGroup
 from jaxrl_lm.training._binding import Arrays
 
@@ -94,7 +94,7 @@ def _describe_groups(groups: Sequence[TrajectoryGroup]) -> list[Any]:
         [len(x.tokens) for x in episodes],
         has_turns,
         np.concatenate([nothing, *(x.tokens for x in longer)], dtype=np.int32).tobytes(),
-        as_runs(np.concatenate([nothing, *(x.turns for x in longer)], dtype=np.int32)),
+        run_length_encode(np.concatenate([nothing, *(x.turns for x in longer)], dtype=np.int32)),
         {i: (x.rewrites, x.next_state, x.allowed) for i, x in enumerate(episodes) if _has_more(x)},
     ]
 
@@ -113,7 +113,7 @@ def _restore_groups(
     more: dict[int, tuple[Any, ...]],
 ) -> list[TrajectoryGroup]:
     """The inverse of `_describe_groups`, given the groups' arrays. Nothing is copied."""
-    tokens, turns = np.frombuffer(token_bytes, np.int32), from_runs(turn_runs)
+    tokens, turns = np.frombuffer(token_bytes, np.int32), run_length_decode(turn_runs)
     one_turn = np.zeros(arrays["action"].shape[2], np.int32)
     groups, i, start = [], 0, 0
     for (prompt, size), actions, terminated in zip(

@@ -199,7 +199,7 @@ class Programs:
             return program
         if isinstance(config.data.path, list):
             check_columns(self._data.examples)
-        advance = Program(rollouts.advanced, {"max_lag": max_lag, "limit": config.max_new_tokens})
+        advance = Program(rollouts.advance_group, {"max_lag": max_lag, "limit": config.max_new_tokens})
         sizes = {"max_lag": max_lag, "size": config.batch_size, "total": len(self._data.train)}
         return Program(rollouts.lagged, {"program": program, "advance": advance, **sizes})
 

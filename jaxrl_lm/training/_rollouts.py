@@ -14,23 +14,23 @@ from jaxrl_lm.hosts import gather
 from jaxrl_lm.judges import Progress
 from jaxrl_lm.models import Params, Tokenizer
 from jaxrl_lm.rollouts import (
-    Defaults,
+    BatchLayout,
     Episode,
     Group,
-    Inputs,
-    Layout,
-    Log,
     Program,
+    RolloutInputs,
+    RolloutLog,
+    RolloutSettings,
     Row,
-    Settings,
+    SampleDefaults,
     Shape,
     as_trajectories,
     best_first,
-    in_layout,
+    is_fully_compared,
+    pad_to_layout,
     run_programs,
     shape_of,
     to_arrays,
-    were_compared,
 )
 from jaxrl_lm.runtime import Model, TrajectoryGroup, longest_path
 from jaxrl_lm.training._arrays import POLICY
@@ -71,7 +71,7 @@ class Rollouts:
         self._config, self._models, self._methods, self._data, self._steps = config, models, methods, data, steps
         self.programs = programs = Programs(config, models[POLICY], methods, data)
         self.rows = Rows(config, models, data, programs)
-        self.settings = Settings(
+        self.settings = RolloutSettings(
             max_length=programs.max_length,
             sequences=programs.sequences,
             slots=config.rollout.slots,
@@ -83,7 +83,7 @@ class Rollouts:
             max_calls=config.rollout.max_calls,
         )
         role = POLICY if config.source == "data" else config.source
-        self._defaults = Defaults(role, config.group_size, config.temperature, config.max_new_tokens)
+        self._defaults = SampleDefaults(role, config.group_size, config.temperature, config.max_new_tokens)
         temperature = config.temperature if config.eval.temperature is None else config.eval.temperature
         self._eval_defaults = dataclasses.replace(self._defaults, temperature=temperature)
 
@@ -157,14 +157,14 @@ class Rollouts:
         self,
         params: Roles,
         key: jax.Array,
-        defaults: Defaults,
+        defaults: SampleDefaults,
         step: int,
         state: Mapping[Any, Any],
         memory: Mapping[str, Any],
         held_out: bool,
-    ) -> Inputs:
+    ) -> RolloutInputs:
         per_epoch = self._data.order.batches_per_epoch
-        return Inputs(
+        return RolloutInputs(
             models={name: model.with_params(params[name]) for name, model in self.rows.models.items()},
             key=key,
             defaults=defaults,
@@ -177,10 +177,10 @@ class Rollouts:
         )
 
     def _in_batches(
-        self, program: Program, rows: Sequence[Row], inputs: Inputs, pause: Callable[[], None]
-    ) -> tuple[list[Group], Log]:
+        self, program: Program, rows: Sequence[Row], inputs: RolloutInputs, pause: Callable[[], None]
+    ) -> tuple[list[Group], RolloutLog]:
         groups: list[Group] = []
-        log, size = Log(), self._config.batch_size
+        log, size = RolloutLog(), self._config.batch_size
         for first in range(0, len(rows), size):
             pause()
             batch = rows[first : first + size]
@@ -224,7 +224,7 @@ class Rollouts:
         if "reward" in needed and any(x.reward is None for x in group if x._length):
             how = "Score it with lm.score, or" if self.programs.panels[0] else f"{HOW_TO_REWARD} and use lm.score. Or"
             raise error(f"an episode without a reward, but its method takes one. {how} set one with x.replace.")
-        if "preference" in needed and not were_compared(group):
+        if "preference" in needed and not is_fully_compared(group):
             raise error("a group whose episodes a pairwise judge has not all compared. Score it in one call.")
         if row is None and (columns := sorted(x for x in needed if x == "prompt_id" or x.startswith("data_"))):
             raise error(f"an episode without a row, but its method takes {columns[0]}. Give lm.sample a row=.")
@@ -242,19 +242,19 @@ class Rollouts:
     def pad(self, groups: Sequence[Group], stream: str, shape: Shape) -> Padded:
         """A batch of groups that this host holds."""
         groups = self._with_steps(groups, stream)
-        return self._padded(groups, Layout.of(groups)._replace(shape=shape))
+        return self._padded(groups, BatchLayout.of(groups)._replace(shape=shape))
 
     def _pad_on_hosts(self, groups: Sequence[Group]) -> dict[str, Padded]:
         """The batches of all hosts' groups, by stream. Each host checks, orders and pads its own."""
         streams: dict[str, list[Group]] = {}
 
-        def prepare() -> dict[str, Layout]:
+        def prepare() -> dict[str, BatchLayout]:
             streams.update({name: self._with_steps(own, name) for name, own in self._by_stream(groups).items()})
-            return {name: Layout.of(own) for name, own in streams.items()}
+            return {name: BatchLayout.of(own) for name, own in streams.items()}
 
         parts, batches = gather(prepare), {}
         for name, own in streams.items():
-            layout = Layout.joined([Layout(*part[name]) for part in parts])
+            layout = BatchLayout.joined([BatchLayout(*part[name]) for part in parts])
             layout = layout._replace(shape=self._shape(layout.shape))
             if len(parts) == 1:
                 batches[name] = self._padded(own, layout)
@@ -269,12 +269,12 @@ class Rollouts:
         tokenizer, separator = self._models[self._methods[stream].role].tokenizer, self._config.step_separator
         return [group.replace(_in_steps(x, tokenizer, separator) for x in group) for group in groups]
 
-    def _padded(self, groups: Sequence[Group], layout: Layout) -> Padded:
+    def _padded(self, groups: Sequence[Group], layout: BatchLayout) -> Padded:
         return Padded.of(groups, self._arrays(groups, layout))
 
-    def _arrays(self, groups: Sequence[Group], layout: Layout) -> Arrays:
+    def _arrays(self, groups: Sequence[Group], layout: BatchLayout) -> Arrays:
         """The one place where episodes become arrays."""
-        blank, found = self.programs.blank(layout.shape), in_layout(groups, layout)
+        blank, found = self.programs.blank(layout.shape), pad_to_layout(groups, layout)
         if self.programs.user:
             # Judges' arrays count only where they were asked for. A reward is left out if some episode has none.
             found = {name: x for name, x in found.items() if name in blank or name not in ("answer", "preference")}

@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 
 from jaxrl_lm.data import Example, Table, as_number, other_responses, turn_ends
 from jaxrl_lm.errors import UserError
-from jaxrl_lm.rollouts import Episode, Group, Row, Shape, given_episode, make_codecs
+from jaxrl_lm.rollouts import Episode, Group, Row, Shape, given_episode, make_role_tokenizers
 from jaxrl_lm.runtime import Model, Trajectory
 from jaxrl_lm.training._arrays import POLICY
 from jaxrl_lm.training._binding import Arrays
@@ -24,7 +24,7 @@ class Rows:
         # A role that is read on the policy's episodes is sampled with the policy's template too.
         tokenizer, own = models[POLICY].tokenizer, programs.roles_with_own_tokenizer(models)
         self.models = {x: m if x in own else dataclasses.replace(m, tokenizer=tokenizer) for x, m in models.items()}
-        self.codecs = make_codecs(self.models, programs.stop_ids)
+        self.codecs = make_role_tokenizers(self.models, programs.stop_ids)
         self._other = None
         if config.auxiliary == "mismatched":
             self._other = other_responses(data.train, data.held_out, config.max_length)

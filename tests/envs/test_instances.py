@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jaxrl_lm import UserError, timeouts
-from jaxrl_lm.envs import Maker, Problem, _instances, instances
+from jaxrl_lm.envs import EnvFactory, ResetArgs, _instances, open_workers
 from tests.envs.games import scripted
 from tests.helpers import ROOT
 
@@ -21,16 +21,16 @@ FINE = ("a", 1, False, False, {})
 def abandoned(monkeypatch):
     """Giving up for real would change how this process exits."""
     calls = []
-    monkeypatch.setattr(_instances, "abandon", lambda: calls.append(True))
+    monkeypatch.setattr(_instances, "abandon_hung_code", lambda: calls.append(True))
     return calls
 
 
 def step_all(make, count=1, timeout=20.0):
     """One step in each of `count` problems. As in a run, the first failure cancels the others."""
-    maker = Maker(make, "game.py:Game", timeout)
+    maker = EnvFactory(make, "game.py:Game", timeout)
 
     async def step(seed, abort):
-        async with instances(maker, Problem(seed, {}), 1, abort) as [env]:
+        async with open_workers(maker, ResetArgs(seed, {}), 1, abort) as [env]:
             await env.reset()
             return await env.step("go")
 
@@ -181,12 +181,12 @@ def test_the_last_resort_follows_the_earliest_of_overlapping_deadlines(monkeypat
 LOCKED = """
 import asyncio, re
 from jaxrl_lm import timeouts
-from jaxrl_lm.envs._instances import Instance, Maker
-from jaxrl_lm.envs._interface import Problem
+from jaxrl_lm.envs._instances import EnvFactory, EnvWorker
+from jaxrl_lm.envs._interface import ResetArgs
 
 timeouts.GRACE = 1
-maker = Maker(lambda: re.match("(a+)+b", "a" * 99), "game", 1)
-asyncio.run(Instance(maker, Problem(0, {}), print).reset())
+maker = EnvFactory(lambda: re.match("(a+)+b", "a" * 99), "game", 1)
+asyncio.run(EnvWorker(maker, ResetArgs(0, {}), print).reset())
 """
 
 

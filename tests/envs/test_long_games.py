@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jaxrl_lm.envs import History, Opening, Writer, as_messages
+from jaxrl_lm.envs import History, Renderer, ResetResult, as_messages
 from jaxrl_lm.models._template import Template
 from tests import tiny
 from tests.models.test_chat import FORGETFUL, MOVING_SYSTEM, SYSTEM, tokenizer_with
@@ -26,7 +26,7 @@ def check_game(tokenizer, monkeypatch, turns=40):
     """Gives the most messages that were rendered at once in the second half of the game."""
     rng, sizes, apply = np.random.default_rng(0), [], Template.apply
     monkeypatch.setattr(Template, "apply", lambda *x: sizes.append(len(x[1])) or apply(*x))
-    writer = Writer(tokenizer, Opening([SYSTEM, *as_messages("Play.")], None), chat=True)
+    writer = Renderer(tokenizer, ResetResult([SYSTEM, *as_messages("Play.")], None), chat=True)
     history, earlier, most = History(writer, None), list(writer.prompt), 0
     for turn in range(turns):
         text, observation = (rng.choice(RARE).item() if rng.random() < 0.15 else f"{turn}" for _ in range(2))

@@ -11,8 +11,8 @@ import tokenizers
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.envs import Tools, Writer
-from jaxrl_lm.envs._interface import as_opening
+from jaxrl_lm.envs import Renderer, Tools
+from jaxrl_lm.envs._interface import as_reset_result
 from jaxrl_lm.models import Tokenizer
 from jaxrl_lm.search import Grounded
 from tests import tiny
@@ -108,7 +108,7 @@ def test_the_call_that_a_published_template_writes_is_run(tmp_path, name):
     template = (Path(trl.origin).parent / "chat_templates" / f"{name}.jinja").read_text()
     tokenizer = Tokenizer(tiny.write_tokenizer(tmp_path, template=template))
     env = Quiz()
-    Writer(tokenizer, as_opening(env.reset(seed=0, options={})), chat=True).check_calls_are_readable()
+    Renderer(tokenizer, as_reset_result(env.reset(seed=0, options={})), chat=True).check_calls_are_readable()
     call = {"type": "function", "function": {"name": "half", "arguments": {"x": 8}}}
     ids, _ = tokenizer.encode_response(
         [{"role": "user", "content": "?"}], [{"role": "assistant", "content": "", "tool_calls": [call]}]

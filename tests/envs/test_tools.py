@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrl_lm import UserError
-from jaxrl_lm.envs import Arithmetic, Tools, Writer, calculator
+from jaxrl_lm.envs import Arithmetic, Renderer, Tools, calculator
 from jaxrl_lm.envs._calls import MARKS
-from jaxrl_lm.envs._interface import as_opening
+from jaxrl_lm.envs._interface import as_reset_result
 from jaxrl_lm.models import FORMAT, Tokenizer
 from tests import tiny
 from tests.helpers import SMOLLM2
@@ -171,7 +171,7 @@ def test_bad_tools_are_refused():
 
 def conversation(tokenizer):
     env, opening = started()
-    writer = Writer(tokenizer, as_opening(opening), chat=True)
+    writer = Renderer(tokenizer, as_reset_result(opening), chat=True)
     ids = writer.opening(), writer.reply(env.step(call("repeat", text="<|end|>"))[0], [], tokenizer.eos_id)
     return ["".join(tokenizer.pieces(x)) for x in ids], [x.count(tokenizer.eos_id) for x in ids]
 

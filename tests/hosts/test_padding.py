@@ -7,13 +7,23 @@ import pytest
 
 from jaxrl_lm import UserError, hosts
 from jaxrl_lm.hosts import decode, encode
-from jaxrl_lm.rollouts import Codec, Episode, Group, Layout, Row, from_bytes, in_layout, to_arrays, to_bytes
+from jaxrl_lm.rollouts import (
+    BatchLayout,
+    Episode,
+    Group,
+    RoleTokenizer,
+    Row,
+    from_bytes,
+    pad_to_layout,
+    to_arrays,
+    to_bytes,
+)
 from jaxrl_lm.rollouts._episode import Score
 from jaxrl_lm.training import _padded
 from jaxrl_lm.training._padded import Padded, join_hosts
 from tests.hosts.threads import on_threads
 
-CODEC = Codec("policy", None, (2,), 50, "policy", True)
+CODEC = RoleTokenizer("policy", None, (2,), 50, "policy", True)
 
 
 def random_episode(rng, row):
@@ -58,12 +68,12 @@ def test_the_joined_batch_is_that_of_all_groups(seed, monkeypatch):
     groups = [random_group(rng, number) for number in range(rng.integers(8))]
     bounds = [0, *sorted(rng.integers(len(groups) + 1, size=2)), len(groups)]
     shares = [groups[start:stop] for start, stop in itertools.pairwise(bounds)]
-    layout = Layout.joined([Layout(*decode(encode(Layout.of(own)))) for own in shares])
+    layout = BatchLayout.joined([BatchLayout(*decode(encode(BatchLayout.of(own)))) for own in shares])
     shape = tuple(size + int(rng.integers(2)) for size in layout.shape)
 
     def pad(own):
-        arrays = in_layout(own, layout._replace(shape=(len(own), *shape[1:])))
-        return join_hosts(lambda: Padded.of(own, arrays), in_layout([], layout._replace(shape=shape)))
+        arrays = pad_to_layout(own, layout._replace(shape=(len(own), *shape[1:])))
+        return join_hosts(lambda: Padded.of(own, arrays), pad_to_layout([], layout._replace(shape=shape)))
 
     monkeypatch.setattr(_padded, "gather", lambda fn: list(map(decode, hosts.exchange(encode(fn())))))
     expected = Padded.of(groups, to_arrays(groups, shape))

@@ -30,7 +30,7 @@ class Bench:
         table = Table("rows", rows=[Row(1, prompt, [], columns or {})])
         (panel,) = build_panels(config.reward, self.policy, tokenizer.stop_ids, [table])
         models, prompt_ids = {"policy": self.policy}, tuple(tokenizer.encode_prompt(prompt))
-        codec, from_data = rollouts.make_codecs(models, None)["policy"], options.get("from_data", False)
+        codec, from_data = rollouts.make_role_tokenizers(models, None)["policy"], options.get("from_data", False)
 
         def episode(row, g):
             completion = options["completions"][row.id][g] if "completions" in options else None
@@ -43,9 +43,11 @@ class Bench:
             return await lm.score(groups, add=True)
 
         rows = [rollouts.Row(b + 1, b, prompt, columns or {}, prompt_ids) for b in range(len(texts))]
-        defaults = rollouts.Defaults("policy", 1, 1.0, length)
-        inputs = rollouts.Inputs(models, jax.random.key(0), defaults, panel, progress=options.get("progress"))
-        [groups], _, log = rollouts.run_programs(rollouts.Program(score), rows, rollouts.Settings(256, 1), inputs)
+        defaults = rollouts.SampleDefaults("policy", 1, 1.0, length)
+        inputs = rollouts.RolloutInputs(models, jax.random.key(0), defaults, panel, progress=options.get("progress"))
+        [groups], _, log = rollouts.run_programs(
+            rollouts.Program(score), rows, rollouts.RolloutSettings(256, 1), inputs
+        )
         groups = list(map(rollouts.best_first, groups))
         arrays = rollouts.to_arrays(groups, (len(texts), len(texts[0]), length))
         return types.SimpleNamespace(groups=groups, arrays=arrays, log=log, counts=log.summary())

@@ -10,7 +10,7 @@ from jaxrl_lm import UserError, advantages
 from jaxrl_lm.config import resolve
 from jaxrl_lm.judges import Progress
 from jaxrl_lm.judges._spans import token_bounds
-from jaxrl_lm.rollouts import Log
+from jaxrl_lm.rollouts import RolloutLog
 from jaxrl_lm.runtime import Trajectory
 from tests import tiny
 from tests.judges.bench import Bench, texts_of
@@ -225,7 +225,7 @@ def test_a_function_gets_the_progress_and_can_log(bench):
 
 def test_logged_means_do_not_depend_on_the_batches(bench):
     settings, texts = {"terms.x.fn": by_text(a=1, b=5)}, [["a", "a"], ["b", "?"]]
-    apart = Log()
+    apart = RolloutLog()
     for group in texts:
         log = bench.rollout(settings, [group]).log
         apart.include(log.means, log.sums)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import tokenizers
 
-from jaxrl_lm.envs import Opening, Writer
+from jaxrl_lm.envs import Renderer, ResetResult
 from jaxrl_lm.models import Tokenizer, load_pretrained
 from jaxrl_lm.runtime import whole_episode
 from tests import tiny
@@ -72,12 +72,15 @@ def runs(places):
 def test_an_environment_with_tools_and_a_second_turn(tmp_path, name):
     ours, theirs = write(tmp_path, name)
     tools = [{"type": "function", "function": {"name": "add_up", "description": "Adds.", "parameters": {}}}]
-    writer, closer = Writer(ours, Opening("One?", tools), chat=True), theirs.convert_tokens_to_ids(TEMPLATES[name][1])
+    writer, closer = (
+        Renderer(ours, ResetResult("One?", tools), chat=True),
+        theirs.convert_tokens_to_ids(TEMPLATES[name][1]),
+    )
     assert "add_up" in theirs.decode(writer.opening())
     result = writer.reply([{"role": "tool", "content": "1234"}], [], closer)
     assert "1234" in theirs.decode(result) and result[0] != closer and tiny.BOS not in result
 
-    writer = Writer(ours, Opening("One?", None), chat=True)
+    writer = Renderer(ours, ResetResult("One?", None), chat=True)
     played = [*writer.opening(), *ours.encode_response(chat("One?"), "Yes.")[0], *writer.reply("Two?", [], closer)]
     if "qwen3" not in name:  # Its empty reasoning stays as it was sampled.
         assert played == theirs.apply_chat_template(chat("One?", "Yes.", "Two?"), add_generation_prompt=True).input_ids

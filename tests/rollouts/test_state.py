@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import jaxrl_lm
 from jaxrl_lm.hosts import encode
-from jaxrl_lm.rollouts import from_bytes, make_codecs, to_bytes
+from jaxrl_lm.rollouts import from_bytes, make_role_tokenizers, to_bytes
 from jaxrl_lm.rollouts._state import Change, Draft, merge
 
 
@@ -132,7 +132,9 @@ def test_rows_and_episodes_come_back_from_bytes_whole(run, model):
     state = {}
     [entry] = run(program, [{"prompt": "Hi", "tags": [1]}], state=state, reward=lambda texts: [0.1] * len(texts))
     assert state == {0: entry}
-    assert from_bytes(to_bytes(state), make_codecs({"policy": model}, None))[0]["best"].text == entry["best"].text
+    assert (
+        from_bytes(to_bytes(state), make_role_tokenizers({"policy": model}, None))[0]["best"].text == entry["best"].text
+    )
 
 
 def test_adding_to_a_long_list_sends_only_what_is_new():
@@ -168,7 +170,9 @@ def test_an_episode_that_was_stored_with_tuples_still_opens(model):
     trajectory = {"tokens": (7, 8), "turns": (0, 0), "terminated": True, "rewrites": (), "next_state": ()}
     fields = {"_codec": ("codec", "policy"), "row": None, "_prompt": "a", "_prompt_ids": (5,), "_score": None}
     fields |= {"_trajectory": ("trajectory", trajectory), "_logp": (-1.0, -2.0), "_rewards": (0.0, 0.1)}
-    x = from_bytes(encode([("episode", fields | {"_arrays": {"w": (1, 2)}}), []]), make_codecs({"policy": model}, None))
+    x = from_bytes(
+        encode([("episode", fields | {"_arrays": {"w": (1, 2)}}), []]), make_role_tokenizers({"policy": model}, None)
+    )
     assert (x.token_ids, x.sampler_logp, x.reward, x[:1].arrays) == ([7, 8], [-1, -2], 0.1, {"w": (1,)})
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm.models import cast_matrices
-from jaxrl_lm.rollouts import Settings
+from jaxrl_lm.rollouts import RolloutSettings
 from jaxrl_lm.rollouts._models import Models
 from jaxrl_lm.runtime import describe_model, shardings_of, with_shardings
 from jaxrl_lm.sampling import _layout, _sizes, _weights, choose_layout
@@ -86,7 +86,7 @@ def test_a_second_role_takes_its_memory_from_the_first_and_closing_frees_both(ll
         return sum(x.nbytes for x in jax.live_arrays())
 
     def sample(memory):
-        settings = Settings(max_length=tiny.CONTEXT, sequences=3, stop_ids=(2, 3, 4, 5), engine_memory=memory)
+        settings = RolloutSettings(max_length=tiny.CONTEXT, sequences=3, stop_ids=(2, 3, 4, 5), engine_memory=memory)
         names = mock.Mock(find=lambda x: x)
         models, done, before = Models(settings, mock.Mock(models={"a": model, "b": model}), names), {}, live()
         for role in "ab":
