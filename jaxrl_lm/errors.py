@@ -1,4 +1,4 @@
-"""Messages to the user, and the exception for mistakes that they can fix."""
+"""Messages to the user, the exception for mistakes that they can fix, and tests for kinds of failure."""
 
 import contextlib
 import contextvars
@@ -14,7 +14,7 @@ from types import ModuleType
 
 from tqdm import tqdm
 
-ADVICE = "Advice: "  # How the notes of `advising` begin.
+ADVICE = "Advice: "  # The prefix of the notes that `advising` adds.
 _SILENT = contextvars.ContextVar("silent", default=False)
 
 
@@ -59,9 +59,12 @@ def summarize(error: BaseException) -> str:
 
 
 def is_disk_full(error: BaseException | None) -> bool:
-    """By its words or those of its cause, as TensorStore, safetensors and other hosts pass on no error number."""
-    signs = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)
-    return error is not None and (any(x in str(error) for x in signs) or is_disk_full(error.__cause__))
+    """Whether an exception or its cause reports a full disk or quota.
+
+    It looks at the message, as TensorStore, safetensors and other hosts pass on no error number.
+    """
+    messages = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)
+    return error is not None and (any(x in str(error) for x in messages) or is_disk_full(error.__cause__))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -70,7 +73,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def advising(advice: Callable[[], str]) -> Iterator[None]:
-    """If memory runs out, adds the advice to the error as a note, unless a block within has given its own.
+    """Adds `advice()` as a note to an out-of-memory error, unless a nested block has added its own.
 
     The error keeps its type, since only this host may have raised it.
     """
@@ -83,7 +86,7 @@ def advising(advice: Callable[[], str]) -> Iterator[None]:
 
 
 def is_busy(error: BaseException) -> bool:
-    """Whether a server's answer, behind this exception, was to try again later."""
+    """Whether an exception was caused by an HTTP status that means "try again later"."""
     for cause in _causes(error):
         status = getattr(getattr(cause, "response", None), "status_code", None) or getattr(cause, "code", None)
         if isinstance(status, int) and (status in (408, 429) or 500 <= status < 600):
@@ -92,7 +95,8 @@ def is_busy(error: BaseException) -> bool:
 
 
 def is_unreachable(error: BaseException) -> bool:
-    """Whether a connection failed or timed out. The HTTP libraries share no classes, so they are known by name."""
+    """Whether an exception was caused by a connection that failed or timed out."""
+    # The HTTP libraries share no exception classes, so they are matched by name.
     kinds = {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
     failures = {"TransportError", "ClientConnectionError", "ConnectionError", "TimeoutError"}
     return bool(kinds & failures) and "OfflineModeIsEnabled" not in kinds

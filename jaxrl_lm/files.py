@@ -1,7 +1,11 @@
-"""Paths in Google Cloud Storage. Nothing here is imported, or probes for credentials, until one is used."""
+"""Files on a local disk or in Google Cloud Storage, behind functions that take either kind of path.
+
+The cloud clients are not imported, and do not look for credentials, until a `gs://` path is used.
+"""
 
 import contextlib
 import fnmatch
+import glob
 import hashlib
 import io
 import itertools
@@ -18,24 +22,28 @@ import filelock
 from jaxrl_lm.errors import TemporaryError, UserError, is_busy, is_unreachable, summarize
 
 _SCHEME = "gs://"
+_CONFIG_FILES = ("config.json", "adapter_config.json")  # A model's folder counts as complete once it has one.
 
 
 def is_remote(path: str | os.PathLike[str]) -> bool:
     return os.fspath(path).startswith(_SCHEME)
 
 
-def as_path(path: str | os.PathLike[str], *, may_glob: bool = False) -> Path:
-    """A local path, or for gs:// an `etils.epath.Path`, which reads and lists like one."""
+def as_path(path: str | os.PathLike[str]) -> Path:
+    """A `pathlib.Path`, or for gs:// an `etils.epath.Path`, which reads and lists like one.
+
+    `.absolute()` works on both kinds. `.resolve()` would turn a gs:// path into a local one.
+    """
     name = os.fspath(path)
     if not is_remote(name):
         if "://" in name or name.startswith("gs:/"):  # The latter is what pathlib makes of gs://.
             raise UserError(f"{name} is neither a local path nor a string like gs://BUCKET/NAME.")
         return Path(name).expanduser()
-    if name.removeprefix(_SCHEME)[:1] in ("", "/") or (set(name) & set("*?[#") and not may_glob):
+    if name.removeprefix(_SCHEME)[:1] in ("", "/") or set(name) & set("*?[#"):
         raise UserError(f"{name} must be like gs://BUCKET/NAME, without any of * ? [ #.")
     from etils import epath
 
-    _configure()
+    _disable_listings_cache()
     remote: Any = epath.Path(name)
     return remote
 
@@ -45,26 +53,33 @@ def cache_folder() -> Path:
     return Path(os.getenv("JAXRL_LM_CACHE") or default).expanduser()
 
 
-def _configure() -> None:
-    """gcsfs would remember listings, for Orbax too, and so miss what other hosts and TensorStore write."""
+def _disable_listings_cache() -> None:
+    """Keeps gcsfs, Orbax's too, from caching listings, which would miss what other hosts and TensorStore write."""
     import fsspec
 
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
 
 
-def _system() -> Any:
+def _file_system(path: str | os.PathLike[str]) -> Any:
+    """The fsspec file system that holds `path`."""
     import fsspec
 
-    _configure()
+    if not is_remote(path):
+        return fsspec.filesystem("file")
+    _disable_listings_cache()
     return fsspec.filesystem("gcs", finalize_on_close=True)  # A zonal bucket would leave objects open for appending.
+
+
+def _bucket(path: Path) -> str:
+    return os.fspath(path).split("/")[2]
 
 
 @contextlib.contextmanager
 def explained(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Names what a failure to reach a remote `path` most often means."""
+    """Turns a failure to reach a remote `path` into a UserError with the usual causes. Local errors pass through."""
     try:
         yield
-    except Exception as error:  # gcsfs, aiohttp and google-auth each have their own.
+    except Exception as error:  # gcsfs, aiohttp and google-auth each have their own exception classes.
         if isinstance(error, UserError) or not is_remote(path):
             raise
         kind = TemporaryError if is_busy(error) or is_unreachable(error) else UserError
@@ -75,35 +90,42 @@ def explained(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def check_bucket(path: Path) -> None:
-    """Without this, a bucket that is missing or forbidden would look empty.
+    """Refuses a bucket that is missing or forbidden, which would otherwise look empty. A local path always passes.
 
     It also connects the file system that all `epath` paths share, Orbax's too. That keeps the credentials with which it
     began, and would stay anonymous if its first use came while TFDS is kept from asking for the VM's account.
     """
     if is_remote(path):
         with explained(path):
-            _system().call("GET", "b/{}/o", os.fspath(path).split("/")[2], maxResults=1)
+            _file_system(path).call("GET", "b/{}/o", _bucket(path), maxResults=1)
             path.exists()
 
 
-def find(pattern: str) -> list[str]:
+def glob_files(pattern: str) -> list[str]:
+    """The names of the files that match a glob, sorted."""
+    if not is_remote(pattern):  # fsspec would also match hidden files, such as the `._NAME` that macOS leaves.
+        return sorted({name for name in glob.glob(pattern, recursive=True) if not os.path.isdir(name)})
     with explained(pattern):
-        found = _system().glob(pattern, detail=True)
-    return sorted(_SCHEME + name for name, x in found.items() if x["type"] == "file")
+        found = _file_system(pattern).glob(pattern, detail=True)
+    return sorted(_SCHEME + name for name, details in found.items() if details["type"] == "file")
 
 
-def open_object(name: str) -> io.BufferedReader:
+def open_binary(name: str) -> io.BufferedReader:
+    """Opens a file, a pipe or an object for reading."""
+    if not is_remote(name):  # fsspec seeks as it opens a file, which a pipe cannot do.
+        return open(os.path.expanduser(name), "rb")
     with explained(name):
         try:
-            return io.BufferedReader(_system().open(name, "rb"))
+            return io.BufferedReader(_file_system(name).open(name, "rb"))
         except FileNotFoundError as error:
             raise UserError(f"{name} does not exist.") from error
 
 
 def list_files(folder: Path) -> dict[str, dict[str, Any]]:
-    """The details of each object in a remote folder, by its name there."""
+    """fsspec's details, such as `size`, of each file in a folder, by its name there."""
     with explained(folder):
-        return {Path(x["name"]).name: x for x in _system().ls(os.fspath(folder), detail=True) if x["type"] == "file"}
+        entries = _file_system(folder).ls(os.fspath(folder), detail=True)
+    return {Path(entry["name"]).name: entry for entry in entries if entry["type"] == "file"}
 
 
 def local_copy(folder: Path, patterns: Sequence[str]) -> Path:
@@ -119,70 +141,72 @@ def local_copy(folder: Path, patterns: Sequence[str]) -> Path:
         with filelock.FileLock(copy / ".lock"):
             for name in files:
                 if any(fnmatch.fnmatchcase(name, x) for x in patterns) and not (copy / name).exists():
-                    _system().get_file(os.fspath(folder / name), os.fspath(copy / ".partial"))
+                    _file_system(folder).get_file(os.fspath(folder / name), os.fspath(copy / ".partial"))
                     (copy / ".partial").replace(copy / name)
     return copy
 
 
 def upload(file: Path, target: Path) -> None:
-    """An object appears whole or not at all. A zonal bucket shows an upload as it grows, so it gets its name last."""
+    """Copies a local file to a bucket, where it appears whole or not at all."""
     with explained(target):
-        first = target.with_name(f".{target.name}.partial") if _is_zonal(target) else target
-        _system().put_file(os.fspath(file), os.fspath(first))
+        system = _file_system(target)
+        # A zonal bucket shows an upload as it grows, so there the object gets its name last.
+        first = _partial(target) if _is_zonal(system, target) else target
+        system.put_file(os.fspath(file), os.fspath(first))
         if first != target:
-            _system().mv_file(os.fspath(first), os.fspath(target))
+            system.mv_file(os.fspath(first), os.fspath(target))
 
 
-def _is_zonal(path: Path) -> bool:
-    """Only the file system that can write to zonal buckets has this method. It remembers its answers."""
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def _is_zonal(system: Any, path: Path) -> bool:
     from fsspec.asyn import sync
 
-    system, bucket = _system(), os.fspath(path).split("/")[2]
-    return hasattr(system, "_is_zonal_bucket") and bool(sync(system.loop, system._is_zonal_bucket, bucket))
+    # Only the file system that can write to zonal buckets has this method. It caches its answers.
+    return hasattr(system, "_is_zonal_bucket") and bool(sync(system.loop, system._is_zonal_bucket, _bucket(path)))
 
 
 def move(source: Path, target: Path) -> None:
     """Renames a folder, on disk or within a bucket. `target` must not exist."""
     with explained(source):
         target.parent.mkdir(parents=True, exist_ok=True)
-        if is_remote(source):
-            _system().mv(os.fspath(source), os.fspath(target), recursive=True)
-        else:
-            source.rename(target)
+        _file_system(source).mv(os.fspath(source), os.fspath(target), recursive=True)
 
 
 def remove(folder: Path) -> None:
+    """Deletes a folder and all in it, if it exists."""
     with explained(folder), contextlib.suppress(FileNotFoundError):
-        _system().rm(os.fspath(folder), recursive=True)
+        _file_system(folder).rm(os.fspath(folder), recursive=True)
 
 
 @contextlib.contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """Where to write the folder `target`. If that is remote, the files are uploaded afterwards, the configs last."""
+    """Yields the local path at which to make the folder `target`.
+
+    That is `target` itself, or for a bucket a temporary folder whose files are uploaded afterwards, the configs last.
+    """
     if not is_remote(target):
         yield target
         return
     with tempfile.TemporaryDirectory(prefix="jaxrl-lm-") as root:
-        yield (folder := Path(root, "folder"))
-        for file in sorted(folder.iterdir(), key=lambda x: x.name in ("config.json", "adapter_config.json")):
-            upload(file, target / file.name)
+        folder = Path(root, "folder")
+        yield folder
+        for file in sorted(filter(Path.is_file, folder.rglob("*")), key=lambda x: x.name in _CONFIG_FILES):
+            upload(file, target / file.relative_to(folder))
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """A reader, or a later run after a kill, finds the old file or the new one and never a part."""
-    if is_remote(path):
-        with tempfile.TemporaryDirectory(prefix="jaxrl-lm-") as folder:
-            local = Path(folder, path.name)
-            local.write_bytes(text.encode())
-            upload(local, path)
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    """Writes a text file so that a reader, or a later run after a kill, finds the old file or the whole new one."""
+    with staged(path.parent) as folder:
+        folder.mkdir(parents=True, exist_ok=True)
+        partial = _partial(folder / path.name)
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(folder / path.name)
 
 
 def unused_path(path: Path) -> Path:

@@ -40,7 +40,7 @@ codecs.register_error(_AS_SURROGATE, lambda error: ("\udc80", error.end))
 def find_files(path: str) -> list[str]:
     """`path` itself, or else the files that it matches as a glob, sorted by name."""
     if files.is_remote(path):
-        if not (found := [path] if glob.escape(path) == path else files.find(path)):
+        if not (found := [path] if glob.escape(path) == path else files.glob_files(path)):
             raise UserError(f"No data file matches {path}.")
         return found
     full = os.path.expanduser(path)
@@ -73,7 +73,7 @@ def read_file(part: Part, columns: Mapping[str, str]) -> Records:
 
 
 def _open(name: str) -> io.BufferedReader:
-    return files.open_object(name) if files.is_remote(name) else open(os.path.expanduser(name), "rb")
+    return files.open_binary(name)
 
 
 def _read_text(file: io.BufferedReader, part: Part, columns: Mapping[str, str]) -> Records:

@@ -54,11 +54,11 @@ def test_an_upload_that_breaks_off_leaves_the_old_object_whole(monkeypatch):
     name = "gs://bucket/run/config.json"
     objects = {name: b"old"}
     assert inspect.iscoroutinefunction(ExtendedGcsFileSystem._is_zonal_bucket)
-    monkeypatch.setattr(files, "_system", lambda: Zonal(objects, breaks=True))
+    monkeypatch.setattr(files, "_file_system", lambda _: Zonal(objects, breaks=True))
     with pytest.raises(TemporaryError):
         write_atomically(files.as_path(name), "new")
     assert objects[name] == b"old"
-    monkeypatch.setattr(files, "_system", lambda: Zonal(objects, breaks=False))
+    monkeypatch.setattr(files, "_file_system", lambda _: Zonal(objects, breaks=False))
     write_atomically(files.as_path(name), "new")
     assert objects == {name: b"new"}
 
