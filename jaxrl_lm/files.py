@@ -29,7 +29,7 @@ def is_remote(path: str | os.PathLike[str]) -> bool:
     return os.fspath(path).startswith(_SCHEME)
 
 
-def as_path(path: str | os.PathLike[str]) -> Path:
+def as_path(path: str | os.PathLike[str], *, may_glob: bool = False) -> Path:
     """A `pathlib.Path`, or for gs:// an `etils.epath.Path`, which reads and lists like one.
 
     `.absolute()` works on both kinds. `.resolve()` would turn a gs:// path into a local one.
@@ -39,7 +39,7 @@ def as_path(path: str | os.PathLike[str]) -> Path:
         if "://" in name or name.startswith("gs:/"):  # The latter is what pathlib makes of gs://.
             raise UserError(f"{name} is neither a local path nor a string like gs://BUCKET/NAME.")
         return Path(name).expanduser()
-    if name.removeprefix(_SCHEME)[:1] in ("", "/") or set(name) & set("*?[#"):
+    if name.removeprefix(_SCHEME)[:1] in ("", "/") or (set(name) & set("*?[#") and not may_glob):
         raise UserError(f"{name} must be like gs://BUCKET/NAME, without any of * ? [ #.")
     from etils import epath
 
