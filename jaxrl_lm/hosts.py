@@ -380,7 +380,7 @@ def join(detect: bool) -> int:
 
 
 @contextlib.contextmanager
-def in_step(together: bool) -> Iterator[None]:
+def in_lockstep(together: bool) -> Iterator[None]:
     """If the hosts run this block `together`, they split the work in it, and only the first speaks."""
     if not together or is_alone():
         with alone():

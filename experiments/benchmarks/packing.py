@@ -63,7 +63,10 @@ def as_one_of(hosts: int) -> Iterator[None]:
 
 def pack_for_accelerators(groups: Sequence[TrajectoryGroup], length: int, devices: int, tokens: int = 4096) -> Packed:
     """Of groups whose samples may have `length` tokens, with up to `tokens` in a microbatch on each device."""
-    mesh, shape = jaxrl_lm.make_mesh(devices=jax.devices()[:devices]), (len(groups), len(groups[0].episodes), length)
+    mesh, shape = (
+        jaxrl_lm.make_mesh(devices=jax.devices()[:devices]),
+        (len(groups), len(groups[0].trajectories), length),
+    )
     sizes = {"longest": 100 + length, "episodes": shape[0] * shape[1], "max_length": 2 * length, "tokens": tokens}
     with mock.patch.object(_buckets, "on_cpu", lambda _: False):
         return pack(groups, shape, _buckets.choose_buckets(list, mesh, **sizes), mesh)

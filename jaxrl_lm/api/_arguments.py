@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from jaxrl_lm.config import Kind
 from jaxrl_lm.errors import UserError, advising
-from jaxrl_lm.hosts import in_step
+from jaxrl_lm.hosts import in_lockstep
 from jaxrl_lm.recipes import get_config
 from jaxrl_lm.runtime import Model, use_compilation_cache
 
@@ -35,7 +35,7 @@ def on_all_hosts(fn: Callable[P, R]) -> Callable[P, R]:
             )
         use_compilation_cache()
         meshes = [x.mesh for x in (*args, *kwargs.values()) if isinstance(x, Model)]
-        with in_step(jax.process_count() > 1 and all(mesh.is_multi_process for mesh in meshes)):
+        with in_lockstep(jax.process_count() > 1 and all(mesh.is_multi_process for mesh in meshes)):
             return fn(*args, **kwargs)
 
     return together

@@ -19,7 +19,6 @@ from jaxrl_lm.models import (
 )
 from jaxrl_lm.runtime import (
     Model,
-    budget,
     bytes_per_device,
     candidate_meshes,
     describe_mesh,
@@ -31,6 +30,7 @@ from jaxrl_lm.runtime import (
     make_mesh,
     on_cpu,
     shardings_of,
+    usable_memory,
     with_heads,
     with_shardings,
 )
@@ -76,7 +76,7 @@ def choose_devices(
         return 2 * bytes_per_device(rounded_shapes(model)) + forward_bytes(model, row)
 
     meshes = list(candidate_meshes(config, jax.devices()))
-    mesh = next((x for x in meshes if needs(x) <= budget(memory)), meshes[-1])
+    mesh = next((x for x in meshes if needs(x) <= usable_memory(memory)), meshes[-1])
     say(f"Running {path} in {compute_dtype}, on the mesh {describe_mesh(mesh)}.")
     return mesh, compute_dtype
 

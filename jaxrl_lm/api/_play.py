@@ -83,7 +83,7 @@ def play(
 
 def _as_record(group: Sequence[PlayedEpisode]) -> dict[str, Any]:
     episodes = [x.episode for x in group]
-    trajectories = as_trajectories(episodes).episodes
+    trajectories = as_trajectories(episodes).trajectories
     rewards = [[turn.outcome.reward for turn in x.turns] for x in group]
     return {
         "prompt": episodes[0].prompt,

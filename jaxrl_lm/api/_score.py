@@ -84,7 +84,7 @@ def _score(examples: Sequence[Example], models: dict[str, Model], beta: float) -
     groups = [example.group for example in examples]
     readings = {name: read_groups(model, [groups], ["logp"])[0] for name, model in models.items()}
     for b, example in enumerate(examples):
-        for g, episode in enumerate(example.group.episodes):
+        for g, episode in enumerate(example.group.trajectories):
             arrays = {name: reading[b][g]["logp"] for name, reading in readings.items()}
             if "ref_logp" in arrays:
                 arrays["credit"] = beta * (arrays["logp"] - arrays["ref_logp"])

@@ -158,7 +158,7 @@ class Runner:
         episodes = await lm.score([episode for episode, _ in drawn])
         samples = []
         for g, (episode, (_, known)) in enumerate(zip(episodes, drawn, strict=True)):
-            [trajectory] = as_trajectories([episode]).episodes
+            [trajectory] = as_trajectories([episode]).trajectories
             sample = {"row": row.number, "sample": g, "prompt": episode.prompt, **known}
             sample |= {"length": len(episode.token_ids), "terminated": episode.terminated}
             sample |= {"token_ids": np.asarray(trajectory.tokens).tolist()}

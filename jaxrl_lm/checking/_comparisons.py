@@ -16,20 +16,24 @@ from jaxrl_lm.errors import summarize
 from jaxrl_lm.hosts import fetch, gather
 from jaxrl_lm.models import Params
 from jaxrl_lm.runtime import (
-    TOLERANCE,
+    KERNEL_TOLERANCE,
+    AttentionSpec,
     Batch,
-    Layer,
     Model,
     choose_kernel,
     compiler_options,
     forget_passes,
     kernel_error,
-    name_of,
+    kernel_name,
 )
 
 Comparison = dict[str, Any]
 
-_LAYERS = Layer(64), Layer(128), Layer(256, has_window=True, softcap=50.0)  # Of SmolLM2, of Qwen3 and of Gemma 2.
+_LAYERS = (
+    AttentionSpec(64),
+    AttentionSpec(128),
+    AttentionSpec(256, has_window=True, softcap=50.0),
+)  # Of SmolLM2, of Qwen3 and of Gemma 2.
 # docs/check.md has the reason for each tolerance.
 _FLOAT32_TOLERANCE = 5e-4
 _LOGP_TOLERANCE = 0.15
@@ -48,11 +52,11 @@ def compare_kernels(mesh: Mesh, length: int) -> Iterator[Comparison]:
     device = mesh.local_devices[0]
     for dtype, layer in [(jnp.float32, _LAYERS[-1]), *((jnp.bfloat16, x) for x in _LAYERS)]:
         about = f"{jnp.dtype(dtype).name}, heads of {layer.head_dim}{', window, soft cap' if layer.has_window else ''}"
-        tolerance = _FLOAT32_TOLERANCE if dtype == jnp.float32 else TOLERANCE
+        tolerance = _FLOAT32_TOLERANCE if dtype == jnp.float32 else KERNEL_TOLERANCE
         kernel = choose_kernel(device.platform, length, dtype, layer.head_dim)
         if kernel or dtype != jnp.float32:  # Dense attention in float32 is the reference itself.
             error = functools.partial(kernel_error, kernel, layer, device)
-            yield _on_each_host(f"attention: {name_of(kernel)}, {about}", error, tolerance)
+            yield _on_each_host(f"attention: {kernel_name(kernel)}, {about}", error, tolerance)
         if paged := sampling.choose_paged_kernel(device.platform, dtype, layer.head_dim):
             error = functools.partial(sampling.paged_kernel_error, paged, layer, device)
             yield _on_each_host(f"attention: paged, {about}", error, tolerance)

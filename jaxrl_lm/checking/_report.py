@@ -10,7 +10,7 @@ from jaxrl_lm.checking._comparisons import compare_gradient, compare_kernels, co
 from jaxrl_lm.checking._speed import peaks, time_decoding, time_gradient
 from jaxrl_lm.errors import say
 from jaxrl_lm.hosts import gather
-from jaxrl_lm.runtime import kernel_for, name_of, on_cpu, row_shards
+from jaxrl_lm.runtime import kernel_for, kernel_name, on_cpu, row_shards
 
 
 def run_check() -> dict[str, Any]:
@@ -48,7 +48,7 @@ def run_check() -> dict[str, Any]:
         "jax": jax.__version__,
         "model": shape,
         "mesh": dict(mesh.shape),
-        "attention": name_of(kernel_for(mesh, workload.row_length, model.decoder)),
+        "attention": kernel_name(kernel_for(mesh, workload.row_length, model.decoder)),
         "comparisons": comparisons,
         "training": training,
         "decoding": decoding,

@@ -33,7 +33,7 @@ class Example:
 
     def as_plain(self) -> list[Any]:
         """All but the row, to send to other hosts."""
-        episodes = [vars(x) for x in self.group.episodes]
+        episodes = [vars(x) for x in self.group.trajectories]
         return [self.group.prompt, episodes, self.truncated, self.losses, self.dropped, self.index]
 
     @classmethod
@@ -107,7 +107,7 @@ class Encoder:
         group, lost_start = self._with_fitted_prompt(row)
         if isinstance(row.twin_prompt, list):  # The two pairs of a row stay or go together.
             self._with_fitted_prompt(dataclasses.replace(row, prompt=row.twin_prompt))
-        kept, episodes = group.prompt, group.episodes
+        kept, episodes = group.prompt, group.trajectories
         cut = [x if x.rewrites and self.history else cut_episode(x, limit - len(kept)) for x in episodes]
         cut = [x.within(kept, limit) if x.rewrites else x for x in cut]
         if not row.logged:
@@ -125,17 +125,17 @@ class Encoder:
         tokenizer = self.tokenizer if isinstance(row.prompt, str) else tokenizer_for(self.tokenizer, row.columns)
         prompt, responses = _with_context_in_prompt(self._literal(row, row.prompt), self._responses(row))
         whole = self._group(row, tokenizer, prompt, responses)
-        longest = max((len(next(x.paths(()))[0] if self.history else x.tokens) for x in whole.episodes), default=0)
+        longest = max((len(next(x.paths(()))[0] if self.history else x.tokens) for x in whole.trajectories), default=0)
         room = prompt_room(self.max_length, longest)
         if len(whole.prompt) <= room:
             return whole, False
         if isinstance(prompt, str):
-            return TrajectoryGroup(cut_prompt(whole.prompt, room, tokenizer.bos_id), whole.episodes), True
+            return TrajectoryGroup(cut_prompt(whole.prompt, room, tokenizer.bos_id), whole.trajectories), True
         # The prompt from which a reply is sampled may open a thinking block that these responses go without.
         room += len(tokenizer.encode_prompt(prompt)) - len(whole.prompt)
         kept = without_early_turns(prompt, lambda shorter: len(tokenizer.encode_prompt(shorter)) <= room)
         group = whole if kept == prompt else self._group(row, tokenizer, kept, responses)
-        check_last_turn(len(group.prompt), max(map(_first_turn_length, group.episodes), default=0), self.max_length)
+        check_last_turn(len(group.prompt), max(map(_first_turn_length, group.trajectories), default=0), self.max_length)
         return group, kept != prompt
 
     def _group(self, row: Row, tokenizer: Tokenizer, prompt: Text, responses: Sequence[Text]) -> TrajectoryGroup:
@@ -170,7 +170,7 @@ class Encoder:
         return self.tokenizer.escape(text) if self._is_literal and isinstance(row.prompt, str) else text
 
     def _useless(self, row: Row, group: TrajectoryGroup, lost_start: bool) -> str | None:
-        episodes, within = group.episodes, f"within max_length={self.max_length}"
+        episodes, within = group.trajectories, f"within max_length={self.max_length}"
         if row.logged and not all(episode.tokens for episode in episodes):
             return f"a response has no whole turn {within}"
         if not all(episode.actions for episode in episodes):
@@ -196,7 +196,7 @@ def encode(
     """All rows as an `Encoder` with these settings gives them. `table` keeps just their rows."""
     examples = Encoder(table, tokenizer, max_length, group_size, drop_identical, **options).all(table.rows)
     table.rows = [example.row for example in examples]
-    sizes = [len(example.group.episodes) for example in examples]
+    sizes = [len(example.group.trajectories) for example in examples]
     if 0 < sizes.count(1) < len(sizes):
         table.notes.append(f"{sizes.count(1)} have a single response, which a loss that compares responses leaves out")
     if not examples:

@@ -26,7 +26,7 @@ def other_responses(
     def find(example: Example) -> Trajectory:
         if id(example.row) in known:
             return known[id(example.row)]
-        own = {tuple(x.tokens) for x in example.group.episodes}
+        own = {tuple(x.tokens) for x in example.group.trajectories}
         return _other(train, example.index, example, own, _STREAMED_TRIES, max_length) if own else Trajectory()
 
     if is_streamed:
@@ -38,7 +38,7 @@ def mismatched(examples: Sequence[Example], max_length: int) -> dict[int, Trajec
     """By the `id` of each row."""
     own: dict[tuple[int, ...], set[tuple[int, ...]]] = {}
     for example in examples:
-        own.setdefault(tuple(example.group.prompt), set()).update(tuple(x.tokens) for x in example.group.episodes)
+        own.setdefault(tuple(example.group.prompt), set()).update(tuple(x.tokens) for x in example.group.trajectories)
     found = {
         id(x.row): _other(examples, i, x, own[tuple(x.group.prompt)], _TRIES, max_length)
         for i, x in enumerate(examples)
@@ -57,8 +57,10 @@ def _other(
 ) -> Trajectory:
     def candidates() -> Iterator[Trajectory]:
         for back in range(1, min(len(examples), _TRIES + 1)):
-            if (group := examples[i - back].group).episodes and group.prompt != example.group.prompt:
-                yield group.episodes[i % len(group.episodes)]  # Taking turns, for chosen and rejected responses alike.
+            if (group := examples[i - back].group).trajectories and group.prompt != example.group.prompt:
+                yield group.trajectories[
+                    i % len(group.trajectories)
+                ]  # Taking turns, for chosen and rejected responses alike.
 
     other = next((x for x in itertools.islice(candidates(), tries) if tuple(x.tokens) not in own), None)
     other = other or next(candidates(), Trajectory())

@@ -48,7 +48,9 @@ def hold_out(rows: Sequence[Row], amount: float) -> np.ndarray:
 
 def fingerprint(examples: Sequence[Example]) -> str:
     """Changes whenever a row, the order of rows or their tokenisation does."""
-    return digest([digest([x.row.own_columns, x.group.prompt, list(map(_ids, x.group.episodes))]) for x in examples])
+    return digest(
+        [digest([x.row.own_columns, x.group.prompt, list(map(_ids, x.group.trajectories))]) for x in examples]
+    )
 
 
 def _ids(episode: Trajectory) -> list[object]:

@@ -36,7 +36,7 @@ class Stream:
         if not (kept := [example for example in self._sample if not example.dropped]):
             why = "".join(f", as {example.dropped}" for example in self._sample[:1])
             raise UserError(f"No usable row is left in a sample of {len(self._sample)}{why}. {self._table.summary()}")
-        self.sizing = [*kept, *self._extremes(max(kept, key=lambda x: len(x.group.episodes)))]
+        self.sizing = [*kept, *self._extremes(max(kept, key=lambda x: len(x.group.trajectories)))]
 
     @property
     def fingerprint(self) -> str:
@@ -102,7 +102,7 @@ class Stream:
 
     def _extremes(self, like: Example) -> list[Example]:
         """The longest prompt and the longest responses that any row can have."""
-        size, limit = len(like.group.episodes), self._encoder.max_length
+        size, limit = len(like.group.trajectories), self._encoder.max_length
         groups = [
             TrajectoryGroup([0] * (limit - length), [Trajectory([g] * length, [0] * length) for g in range(size)])
             for length in ((1, limit - 1) if size else (0,))

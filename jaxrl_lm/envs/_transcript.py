@@ -13,7 +13,7 @@ from jaxrl_lm.envs._calls import MARKS, find_calls, without_reasoning
 from jaxrl_lm.envs._interface import CutOff, ResetResult
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models import Messages, Text, Tokenizer, with_tool_instructions, without_tool_role
-from jaxrl_lm.runtime import restart
+from jaxrl_lm.runtime import restarted_prompt
 
 _NO_TOKEN = -1  # As the last id of a reply that is left out, so that the template closes that reply.
 _ALWAYS_RENDERED = 4  # The latest exchanges.
@@ -37,7 +37,7 @@ class Renderer:
         prompt = self.prompt
         if observation is not None:
             is_text = isinstance(self._first, str) and isinstance(observation, str)
-            prompt = self._form(restart(self._first, observation if is_text else as_messages(observation)))
+            prompt = self._form(restarted_prompt(self._first, observation if is_text else as_messages(observation)))
         if (key := repr(prompt)) not in self._known:
             literal = self._tokenizer.escape(prompt) if isinstance(prompt, str) else prompt
             self._known[key] = self._tokenizer.encode_prompt(literal, self._tools)

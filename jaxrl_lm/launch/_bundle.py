@@ -25,7 +25,7 @@ from jaxrl_lm.launch._room import memory_for_weights
 from jaxrl_lm.launch._secrets import Secrets, exports, gather
 from jaxrl_lm.launch._travel import Luggage, pack
 from jaxrl_lm.launch._workers import SCRIPTS
-from jaxrl_lm.runtime import SECRET, secret_for
+from jaxrl_lm.runtime import CACHE_SECRET_VARIABLE, secret_for
 
 PYTHON = "{}.{}".format(*sys.version_info)
 _PACKAGE = Path(__file__).parent.parent
@@ -85,7 +85,7 @@ def _build(job: Job, folder: Path) -> Bundle:
         luggage = dataclasses.replace(luggage, settings={**luggage.settings, "mesh.data": str(job.slices)})
     secrets = gather(job.secret, hub=job.token, wandb=bool(luggage.config.logging.wandb_project))
     if not job.on_gke:  # There it would take Secret Manager, which a job without secrets does not need.
-        secrets = Secrets({SECRET: secret_for(job.workdir), **secrets.values})
+        secrets = Secrets({CACHE_SECRET_VARIABLE: secret_for(job.workdir), **secrets.values})
     if (size := sum(x.stat().st_size for x in luggage.files.values())) > _MOST_BYTES:
         largest = max(luggage.files.values(), key=lambda x: x.stat().st_size)
         raise UserError(

@@ -9,7 +9,7 @@ from jaxrl_lm.models import Params
 from jaxrl_lm.planning import _work
 from jaxrl_lm.planning._program import Program
 from jaxrl_lm.runtime import Model, abstract_batch, outermost_readouts, reading_bucket, row_shards
-from jaxrl_lm.sampling import Calls, Engine, Layout, for_sampling, pages_for, share_memory, sizes_for
+from jaxrl_lm.sampling import Engine, EngineCalls, EngineLayout, for_sampling, pages_for, share_memory, sizes_for
 from jaxrl_lm.search import Mixture
 from jaxrl_lm.training import POLICY, Plan
 
@@ -21,8 +21,8 @@ class Sampling:
     name: str
     models: Sequence[Model]  # The one that is sampled from, and those that a guide reads, on the engine's mesh.
     sequences: int  # In a step. It is 0 if only evaluations sample.
-    layout: Layout
-    calls: Calls
+    layout: EngineLayout
+    calls: EngineCalls
 
 
 def engines(plan: Plan, params: Mapping[str, Params]) -> list[Sampling]:
@@ -68,7 +68,7 @@ def engines(plan: Plan, params: Mapping[str, Params]) -> list[Sampling]:
     ]
 
 
-def _as_sampled(model: Model, layout: Layout) -> Model:
+def _as_sampled(model: Model, layout: EngineLayout) -> Model:
     decoder, mesh = for_sampling(model, layout.tensor)
     return dataclasses.replace(model, decoder=decoder, mesh=mesh)
 

@@ -16,7 +16,7 @@ from jaxrl_lm.runtime import (
     Packed,
     abstract_batch,
     bytes_per_device,
-    fill,
+    fill_microbatches,
     outermost_readouts,
     outline,
     replicated,
@@ -69,7 +69,7 @@ class _Stream:
         self.method, blank = self._learner.complete(plan.rollouts.pad([], stream, shape).arrays)
         part_shape = prompts // config.minibatches, size, length
         outlines = [outline(plan.rollouts.largest(plan.data.train[0]))] * part_shape[0]  # All groups are as large.
-        parts = [(x.bucket, x.rows(outlines)) for x in fill(outlines, plan.buckets)]
+        parts = [(x.bucket, x.rows(outlines)) for x in fill_microbatches(outlines, plan.buckets)]
         packed = Packed(outlines, parts, part_shape, plan.policy.mesh)
         self.rows = packed.rows * config.minibatches
         self.tokens = packed.tokens * config.minibatches

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models import Messages, Text
 from jaxrl_lm.rollouts._row import Context, RoleTokenizer, Row, handed_out, taken_in
-from jaxrl_lm.runtime import READOUTS, Ids, Trajectory, joined
+from jaxrl_lm.runtime import READOUTS, Ids, Trajectory, concatenate_ids
 
 Values: TypeAlias = float | np.ndarray  # For a whole episode, or for each of its actions.
 Origin: TypeAlias = tuple[str, float, int]  # A role, a temperature and a step.
@@ -185,7 +185,7 @@ class Episode:
             shown = messages if as_message else _as_lines(parsed)
             earlier = list(self._prompt) if as_message else []
             ids = self._codec.for_row(self.row).encode_observation(shown, earlier, int(self._context[-1]))  # type: ignore[arg-type]
-        tokens, turns = joined(old.tokens, ids), joined(old.turns, np.full(len(ids), -1))
+        tokens, turns = concatenate_ids(old.tokens, ids), concatenate_ids(old.turns, np.full(len(ids), -1))
         trajectory = dataclasses.replace(old, tokens=tokens, turns=turns)
         observations = {**self._observations, turn: [*self._observations.get(turn, []), *messages]}
         return dataclasses.replace(self, _trajectory=trajectory, _observations=observations)
@@ -284,7 +284,7 @@ class Episode:
     def _context(self) -> np.ndarray:
         """`context_ids` as an array."""
         start, context = self._trajectory.rewrites[-1] if self._trajectory.rewrites else (0, self._prompt_ids)
-        return joined(context, self._trajectory.tokens[start:])
+        return concatenate_ids(context, self._trajectory.tokens[start:])
 
     @property
     def _turns(self) -> list[np.ndarray]:
@@ -361,8 +361,8 @@ class Episode:
         first = last if goes_on else last + 1
         is_same_set = allowed == (old.allowed[-1][1] if old.allowed else None)
         trajectory = Trajectory(
-            joined(old.tokens, new.tokens),
-            joined(old.turns, np.where(new.is_action, np.add(first, new.turns), -1)),
+            concatenate_ids(old.tokens, new.tokens),
+            concatenate_ids(old.turns, np.where(new.is_action, np.add(first, new.turns), -1)),
             new.terminated,
             (*old.rewrites, *((len(old.tokens) + i, x) for i, x in new.rewrites)),
             allowed=old.allowed if is_same_set else (*old.allowed, (self._length, allowed)),

@@ -16,7 +16,7 @@ from jaxrl_lm.rollouts._padding import as_trajectories
 from jaxrl_lm.rollouts._program import Program, as_groups
 from jaxrl_lm.rollouts._randomness import at_place, current_place, derive
 from jaxrl_lm.rollouts._row import Context, RoleTokenizer, Row
-from jaxrl_lm.runtime import READOUTS, Trajectory, whole_episode
+from jaxrl_lm.runtime import READOUTS, Trajectory, encode_trajectory
 from jaxrl_lm.sampling import Request
 
 if TYPE_CHECKING:
@@ -329,7 +329,7 @@ def _with_response(start: Episode, response: Context, end: bool) -> Episode:
     else:
         # After earlier tokens text goes on as it is, and any text can stand in for them.
         prompt = "..." if len(start._trajectory.tokens) else start._prompt
-        new = whole_episode(codec.for_row(start.row), prompt, parsed)
+        new = encode_trajectory(codec.for_row(start.row), prompt, parsed)
         if not end and len(new.tokens) and new.tokens[-1] in codec.stop_ids:
             new = dataclasses.replace(new, tokens=new.tokens[:-1], turns=new.turns[:-1], terminated=False)
     if not new.actions:

@@ -111,7 +111,7 @@ class Session:
         return self._send("sample", topic, vars(request))
 
     def read(self, groups: Sequence[TrajectoryGroup], role: str, names: Sequence[str]) -> Future[Any]:
-        plain = [(group.prompt, [vars(x) for x in group.episodes]) for group in groups]
+        plain = [(group.prompt, [vars(x) for x in group.trajectories]) for group in groups]
         return self._send("read", (role, tuple(names)), plain)
 
     def next_rows(self, count: int) -> Future[list[Row]]:

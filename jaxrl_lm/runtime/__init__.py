@@ -1,23 +1,23 @@
 """Runs a model on devices: the mesh, tree packing, readouts and the sampler. `jaxrl_lm` exports what is public."""
 
-from jaxrl_lm.runtime._attention import choose_kernel, kernel_error, kernel_for, name_of
-from jaxrl_lm.runtime._attention_trial import TOLERANCE, Layer, forget_passes, run_trial
+from jaxrl_lm.runtime._attention import choose_kernel, kernel_error, kernel_for, kernel_name
+from jaxrl_lm.runtime._attention_trial import KERNEL_TOLERANCE, AttentionSpec, forget_passes, run_trial
 from jaxrl_lm.runtime._buckets import choose_buckets, longest_path
-from jaxrl_lm.runtime._compilation_cache import SECRET, cached_in, secret_for, use_compilation_cache
+from jaxrl_lm.runtime._compilation_cache import CACHE_SECRET_VARIABLE, cached_in, secret_for, use_compilation_cache
 from jaxrl_lm.runtime._compiler import compiler_options
-from jaxrl_lm.runtime._episodes import Ids, Trajectory, TrajectoryGroup, describe, joined
-from jaxrl_lm.runtime._filling import Buckets, fill
+from jaxrl_lm.runtime._episodes import Ids, Trajectory, TrajectoryGroup, concatenate_ids, trajectory_arrays
+from jaxrl_lm.runtime._filling import Buckets, fill_microbatches
 from jaxrl_lm.runtime._flops import attention_flops, layer_weights, output_weights
-from jaxrl_lm.runtime._history import HistoryEncoder, restart, whole_episode
+from jaxrl_lm.runtime._history import HistoryEncoder, encode_trajectory, restarted_prompt
 from jaxrl_lm.runtime._memory import (
     GIB,
     backward_bytes,
-    budget,
     bytes_per_device,
     candidate_meshes,
     device_memory,
     forward_bytes,
     kept_bytes,
+    usable_memory,
 )
 from jaxrl_lm.runtime._mesh import (
     GATHERED,
@@ -49,9 +49,9 @@ from jaxrl_lm.runtime._model import (
     with_adapter,
     with_heads,
 )
-from jaxrl_lm.runtime._packing import Batch, Bucket, Index, abstract_batch, held
-from jaxrl_lm.runtime._queue import add_up, make_room
+from jaxrl_lm.runtime._packing import ActionIndex, Batch, Bucket, abstract_batch, microbatch_mask
+from jaxrl_lm.runtime._queue import sum_results, wait_for_memory
 from jaxrl_lm.runtime._reading import read_groups, reading_bucket
-from jaxrl_lm.runtime._readouts import READOUTS, WIDE, outermost_readouts, read_all, read_together
-from jaxrl_lm.runtime._sharing import Distinct, SharingJit
+from jaxrl_lm.runtime._readouts import READOUTS, WIDE_OUTPUTS, outermost_readouts, read_all, read_together
+from jaxrl_lm.runtime._sharing import Deduplicated, DeduplicatingJit
 from jaxrl_lm.runtime._trees import outline

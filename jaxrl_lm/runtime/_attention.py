@@ -17,7 +17,7 @@ from jaxrl_lm.runtime._attention_blockwise import Blockwise
 from jaxrl_lm.runtime._attention_fused import LARGEST_HEAD, Fused
 from jaxrl_lm.runtime._attention_mask import TreeMask
 from jaxrl_lm.runtime._attention_pallas import Mosaic, Triton
-from jaxrl_lm.runtime._attention_trial import Layer, attention_error, run_trial
+from jaxrl_lm.runtime._attention_trial import AttentionSpec, attention_error, run_trial
 from jaxrl_lm.runtime._mesh import make_mesh, round_up, sharding
 
 
@@ -62,22 +62,22 @@ def kernel_for(mesh: Mesh, length: int, decoder: Decoder) -> Kernel | None:
         return kernel
     hosts = len({x.process_index for x in mesh.devices.flat})
     together = 1 < hosts == jax.process_count() and not is_alone()
-    layer = Layer(config.head_dim, bool(config.window and config.local_layers), config.attention_softcap)
+    layer = AttentionSpec(config.head_dim, bool(config.window and config.local_layers), config.attention_softcap)
     return kernel if _passes(kernel, layer, at_hand[0], together) else Blockwise(_block(length), decoder.dtype)
 
 
 @functools.cache
-def _passes(kernel: Fused, layer: Layer, device: Any, together: bool) -> bool:
+def _passes(kernel: Fused, layer: AttentionSpec, device: Any, together: bool) -> bool:
     failure = run_trial(f"{kernel} {layer}", lambda: kernel_error(kernel, layer, device), device, together)
     if failure:
         say(
-            f"The attention kernel {name_of(kernel)} is not used on this {device.device_kind}: {failure}. "
+            f"The attention kernel {kernel_name(kernel)} is not used on this {device.device_kind}: {failure}. "
             "Attention takes the plain path, which is slower. `jaxrl-lm check` tests the devices further."
         )
     return not failure
 
 
-def kernel_error(kernel: Kernel | None, layer: Layer, device: Any) -> float:
+def kernel_error(kernel: Kernel | None, layer: AttentionSpec, device: Any) -> float:
     """How far a kernel, or dense attention in bfloat16, is from the plain path in float32, on rows of five blocks.
 
     The plain path itself is compared with dense attention.
@@ -103,7 +103,7 @@ def choose_kernel(platform: str, length: int, dtype: Any, head_dim: int) -> Kern
     return Mosaic(block, block, dtype) if can_fuse and platform == "tpu" else Blockwise(block, dtype)
 
 
-def name_of(kernel: Kernel | None) -> str:
+def kernel_name(kernel: Kernel | None) -> str:
     return type(kernel).__name__.lower() if kernel else "dense"
 
 

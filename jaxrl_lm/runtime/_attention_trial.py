@@ -16,11 +16,11 @@ import numpy as np
 
 from jaxrl_lm.errors import summarize
 from jaxrl_lm.files import cache_folder, write_atomically
-from jaxrl_lm.hosts import gather, handed_over, in_step
+from jaxrl_lm.hosts import gather, handed_over, in_lockstep
 
 # The inputs are exact in bfloat16, so a kernel rounds only the weights and their cotangents, each by up to 2**-8.
 # That leaves errors of under half of this. One token too many in a mask gives several times as much.
-TOLERANCE = 2**-6
+KERNEL_TOLERANCE = 2**-6
 # Rows as runs of tokens, each with its first depth and its length, in hundredths of the row.
 _ROWS = (
     ((0, 100),),  # One sequence, longer than the window.
@@ -31,7 +31,7 @@ _KV_HEADS, _HEADS_PER_KV = 2, 2
 MakeAttention = Callable[[jax.Array, jax.Array], Callable[..., jax.Array]]  # From `end` and the depths.
 
 
-class Layer(NamedTuple):
+class AttentionSpec(NamedTuple):
     """What a kernel's code takes from the model."""
 
     head_dim: int
@@ -39,7 +39,9 @@ class Layer(NamedTuple):
     softcap: float | None = None
 
 
-def attention_error(make: MakeAttention, reference: MakeAttention, layer: Layer, length: int, device: Any) -> float:
+def attention_error(
+    make: MakeAttention, reference: MakeAttention, layer: AttentionSpec, length: int, device: Any
+) -> float:
     """The largest error in the output or in a gradient, relative to the largest entry of that array."""
     rng = np.random.default_rng(0)
     shape = len(_ROWS), length, _KV_HEADS
@@ -84,7 +86,7 @@ def run_trial(name: str, error: Callable[[], float], device: Any, together: bool
       together: whether all hosts make this call. They then get one answer, whatever each has on record.
     """
     # JAX keeps traces and mesh contexts for each thread, so what a new one computes is really computed.
-    with in_step(together), handed_over() as take_over, concurrent.futures.ThreadPoolExecutor(1) as thread:
+    with in_lockstep(together), handed_over() as take_over, concurrent.futures.ThreadPoolExecutor(1) as thread:
         thread.submit(take_over)
         failures = thread.submit(gather, lambda: _failure(name, error, device), name).result()
     host = next((i for i, x in enumerate(failures) if x), 0)
@@ -103,8 +105,8 @@ def _failure(name: str, error: Callable[[], float], device: Any) -> str | None:
         found = error()
     except Exception as cause:  # Compilers raise errors of many kinds.
         return f"it does not run ({summarize(cause)})"
-    if not found <= TOLERANCE:
-        return f"it differs from the plain path by {found:.2g}, where rounding explains {TOLERANCE:.2g}"
+    if not found <= KERNEL_TOLERANCE:
+        return f"it differs from the plain path by {found:.2g}, where rounding explains {KERNEL_TOLERANCE:.2g}"
     with contextlib.suppress(OSError):
         write_atomically(record, description)
     return None

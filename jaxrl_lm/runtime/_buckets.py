@@ -7,7 +7,7 @@ from statistics import median_low
 from jax.sharding import Mesh
 
 from jaxrl_lm.runtime._episodes import TrajectoryGroup
-from jaxrl_lm.runtime._filling import Buckets, fill
+from jaxrl_lm.runtime._filling import Buckets, fill_microbatches
 from jaxrl_lm.runtime._mesh import on_cpu, round_up, row_shards
 from jaxrl_lm.runtime._packing import Bucket
 from jaxrl_lm.runtime._trees import Outline, find_paths, outline
@@ -108,7 +108,7 @@ def _halves(usual: Bucket, shards: int, is_cpu: bool, keeps_rows: bool, keeps_le
 def _cost_on_cpu(batches: Sequence[Sequence[Outline]], longest: int, buckets: Buckets) -> float:
     total, shapes = 0.0, {buckets.usual, buckets.holding(longest)}
     for batch in batches:
-        for bucket in (x.bucket for x in fill(batch, buckets)):
+        for bucket in (x.bucket for x in fill_microbatches(batch, buckets)):
             total += bucket.tokens / buckets.shards * (1 + bucket.length / _ATTENTION_LENGTH) + _OVERHEAD
             shapes.add(bucket)
     return total * (1 + _SHAPE_COST * (len(shapes) - 1))

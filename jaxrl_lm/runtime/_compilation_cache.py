@@ -27,7 +27,7 @@ from jaxrl_lm.errors import UserError, say, summarize
 from jaxrl_lm.files import cache_folder
 from jaxrl_lm.hosts import gather, is_leader, is_sharing, on_leader
 
-SECRET = "JAXRL_LM_CACHE_SECRET"  # The variable that holds what programs are signed with.
+CACHE_SECRET_VARIABLE = "JAXRL_LM_CACHE_SECRET"  # The variable that holds what programs are signed with.
 _SHORTEST_SECRET = 32
 _MOST_BYTES = 2**32  # In the user's folder.
 _MOST_RUN_BYTES = 2**30  # In a run's folder, and so in each host's memory.
@@ -51,10 +51,10 @@ def use_compilation_cache() -> None:
 
 @contextlib.contextmanager
 def cached_in(folder: Path) -> Iterator[None]:
-    """Keeps compiled programs in a run's `folder`, with several hosts or with `SECRET` set. All hosts call this."""
+    """Keeps compiled programs in a run's `folder`, with several hosts or a secret given. All hosts call this."""
     config: Any = jax.config
     is_free = config.jax_enable_compilation_cache and config.jax_compilation_cache_dir in (None, str(_user_folder()))
-    is_wanted = is_free and (is_sharing() or SECRET in os.environ)
+    is_wanted = is_free and (is_sharing() or CACHE_SECRET_VARIABLE in os.environ)
     if not all(gather(lambda: is_wanted)):
         yield
         return
@@ -162,10 +162,10 @@ def _digest(key: str, program: bytes) -> bytes:
 
 
 def user_secret() -> str:
-    """The variable `SECRET`, or else one that is made once and kept in the user's cache folder."""
-    if (given := os.environ.get(SECRET)) is not None:
+    """The variable `CACHE_SECRET_VARIABLE`, or else one that is made once and kept in the user's cache folder."""
+    if (given := os.environ.get(CACHE_SECRET_VARIABLE)) is not None:
         if len(given) < _SHORTEST_SECRET:
-            raise UserError(f"{SECRET} needs {_SHORTEST_SECRET} random characters or more.")
+            raise UserError(f"{CACHE_SECRET_VARIABLE} needs {_SHORTEST_SECRET} random characters or more.")
         return given
     file = cache_folder() / "secret"
     file.parent.mkdir(parents=True, exist_ok=True)

@@ -81,14 +81,14 @@ class TrajectoryGroup:
     """A prompt of at least one token, and its episodes. Episodes without actions are filler."""
 
     prompt: Sequence[int]
-    episodes: Sequence[Trajectory] = ()
+    trajectories: Sequence[Trajectory] = ()
 
 
-def describe(groups: Sequence[TrajectoryGroup], shape: tuple[int, int, int]) -> dict[str, np.ndarray]:
+def trajectory_arrays(groups: Sequence[TrajectoryGroup], shape: tuple[int, int, int]) -> dict[str, np.ndarray]:
     """The arrays `mask`, `turn` and `terminated`, padded with filler to the `[B, G, T]` of `shape`."""
     mask, turn, terminated = np.zeros(shape, bool), np.zeros(shape, np.int32), np.ones(shape[:2], bool)
     for b, group in enumerate(groups):
-        for g, episode in enumerate(group.episodes):
+        for g, episode in enumerate(group.trajectories):
             turns = np.asarray(episode.turns, np.int32)[episode.is_action]
             mask[b, g, : len(turns)], turn[b, g, : len(turns)], terminated[b, g] = True, turns, episode.terminated
     return {"mask": mask, "turn": turn, "terminated": terminated}
@@ -98,5 +98,5 @@ def _as_tuple(ids: Ids) -> tuple[int, ...]:
     return tuple(ids.tolist() if isinstance(ids, np.ndarray) else ids)
 
 
-def joined(first: Ids, second: Ids) -> np.ndarray:
+def concatenate_ids(first: Ids, second: Ids) -> np.ndarray:
     return np.concatenate([np.asarray(first, np.int32), np.asarray(second, np.int32)])

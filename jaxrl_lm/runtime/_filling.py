@@ -142,7 +142,7 @@ def _spread(
     return opened, by_row, left
 
 
-def fill(outlines: Sequence[Outline], buckets: Buckets) -> list[Microbatch]:
+def fill_microbatches(outlines: Sequence[Outline], buckets: Buckets) -> list[Microbatch]:
     """At least one microbatch, with all paths of the groups.
 
     A group stays within one microbatch, unless none can hold it or splitting groups saves much padding. Pairs are

@@ -15,7 +15,7 @@ from jaxrl_lm.models import SYSTEM_ROLES, Messages, Text, Tokenizer, is_trained
 from jaxrl_lm.runtime._episodes import Trajectory
 
 
-def restart(prompt: Text, observation: Text) -> Text:
+def restarted_prompt(prompt: Text, observation: Text) -> Text:
     """The prompt of a conversation that begins at a later observation."""
     if isinstance(prompt, str) or isinstance(observation, str):
         return observation
@@ -35,7 +35,7 @@ def limit_history(episode: Trajectory, openings: Sequence[Sequence[int]], histor
     return dataclasses.replace(episode, rewrites=rewrites) if rewrites else episode
 
 
-def whole_episode(tokenizer: Tokenizer, prompt: Text, response: Text, limit: int | None = None) -> Trajectory:
+def encode_trajectory(tokenizer: Tokenizer, prompt: Text, response: Text, limit: int | None = None) -> Trajectory:
     """Each turn sees all earlier ones, as the chat template shows them. The turn that passes `limit` is the last."""
     tokens, turns, rewrites = tokenizer.encode_episode(prompt, response, limit)
     return Trajectory(tokens, turns, rewrites=rewrites or ())
@@ -53,17 +53,17 @@ class HistoryEncoder:
 
     def __call__(self, prompt: Text, response: Text) -> Trajectory:
         if self._history is None or isinstance(prompt, str) or isinstance(response, str):
-            return whole_episode(self._tokenizer, prompt, response, self._limit)
+            return encode_trajectory(self._tokenizer, prompt, response, self._limit)
         replies = [i for i, message in enumerate(response) if is_trained(message)]
         if len(replies) <= self._history:
-            return whole_episode(self._tokenizer, prompt, response)
+            return encode_trajectory(self._tokenizer, prompt, response)
         tokens: list[int] = []
         turns: list[int] = []
         openings: list[list[int]] = []
         before: Text = []
         for turn, (last, i) in enumerate(itertools.pairwise([-1, *replies])):
             observation = response[last + 1 : i]
-            opening = restart(prompt, observation) if turn else prompt
+            opening = restarted_prompt(prompt, observation) if turn else prompt
             # A reply that no later turn sees needs no context after it.
             follows = turn > 0 and self._history > 1
             given, added = (
@@ -102,9 +102,9 @@ def _with_own_contexts(tokenizer: Tokenizer, prompt: Messages, response: Message
         start = 0
         if (oldest := turn - history + 1) > 0:
             start = replies[oldest]
-            opening = restart(prompt, response[replies[oldest - 1] + 1 : start])
+            opening = restarted_prompt(prompt, response[replies[oldest - 1] + 1 : start])
         earlier = [x | {"weight": 0} if is_trained(x) else x for x in response[start:i]]
-        latest = whole_episode(tokenizer, opening, [*earlier, response[i]])
+        latest = encode_trajectory(tokenizer, opening, [*earlier, response[i]])
         [(path, places)] = latest.paths(tokenizer.encode_prompt(opening))
         rewrites.append((len(tokens), list(path[: places[0]])))
         tokens += latest.actions

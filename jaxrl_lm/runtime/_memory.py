@@ -40,7 +40,7 @@ def _local_memory() -> int:
     return int(min(limits))
 
 
-def budget(memory: int) -> int:
+def usable_memory(memory: int) -> int:
     """The bytes to count on. Cards of one model differ by a few megabytes, so only seven bits of `memory` count."""
     unit = 1 << max(memory.bit_length() - 7, 0)
     return int(_USED_SHARE * (memory // unit * unit))

@@ -12,8 +12,8 @@ from jax.sharding import Mesh
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.runtime import _packing
 from jaxrl_lm.runtime._episodes import TrajectoryGroup
-from jaxrl_lm.runtime._filling import Buckets, fill
-from jaxrl_lm.runtime._packing import Batch, Bucket, Index, Row, Shape, starts
+from jaxrl_lm.runtime._filling import Buckets, fill_microbatches
+from jaxrl_lm.runtime._packing import ActionIndex, Batch, Bucket, Row, Shape, starts
 from jaxrl_lm.runtime._trees import Outline, locate, outline
 
 
@@ -60,7 +60,7 @@ class Packed:
         return _Built(self._build, np.flatnonzero(flags).tolist())
 
     @functools.cached_property
-    def index(self) -> Index:
+    def index(self) -> ActionIndex:
         """On the mesh. This host locates only the episodes that its own devices look up."""
         index, (count, size, length) = _packing.blank_index(self._mesh, self._shape), self._shape
         is_own = _packing.own_rows(self._mesh, len(index.places))
@@ -102,5 +102,5 @@ class _Built(Sequence[Batch]):
 def pack(groups: Sequence[TrajectoryGroup], shape: Shape, buckets: Bucket | Buckets, mesh: Mesh) -> Packed:
     """Packs groups into as many microbatches as they need. `shape` is the `[B, G, T]` of the readouts."""
     outlines = list(map(outline, groups))
-    microbatches = fill(outlines, Buckets(buckets) if isinstance(buckets, Bucket) else buckets)
+    microbatches = fill_microbatches(outlines, Buckets(buckets) if isinstance(buckets, Bucket) else buckets)
     return Packed(outlines, [(x.bucket, x.rows(outlines)) for x in microbatches], shape, mesh)

@@ -45,9 +45,9 @@ from jaxrl_lm.models import (
     trainable,
 )
 from jaxrl_lm.runtime._buckets import largest_tree, longest_path
-from jaxrl_lm.runtime._episodes import Trajectory, TrajectoryGroup, describe
+from jaxrl_lm.runtime._episodes import Trajectory, TrajectoryGroup, trajectory_arrays
 from jaxrl_lm.runtime._filling import fill_rows
-from jaxrl_lm.runtime._history import whole_episode
+from jaxrl_lm.runtime._history import encode_trajectory
 from jaxrl_lm.runtime._mesh import make_mesh, on_cpu, param_shardings, replicated, round_up, row_shards, with_shardings
 from jaxrl_lm.runtime._microbatches import Packed
 from jaxrl_lm.runtime._packing import Batch, Bucket, check_is_whole
@@ -150,10 +150,10 @@ class Model:
         filled = fill_rows(outlines, length)
         needed = max(len(filled), 1)
         rows = _at_least(needed, rows or round_up(needed, row_shards(self.mesh)), "rows")
-        most = max((len(e.actions) for g in groups for e in g.episodes), default=1)
+        most = max((len(e.actions) for g in groups for e in g.trajectories), default=1)
         shape = len(groups), max(map(len, responses)), _at_least(most, max_actions or most, "max_actions")
         [batch] = Packed(outlines, [(Bucket(rows, length), filled)], shape, self.mesh).microbatches
-        return dataclasses.replace(batch, mask=place(describe(groups, shape)["mask"], replicated(self.mesh)))
+        return dataclasses.replace(batch, mask=place(trajectory_arrays(groups, shape)["mask"], replicated(self.mesh)))
 
     def _encode(self, prompt: Any, responses: Sequence[Any]) -> TrajectoryGroup:
         def is_ids(x: Any) -> bool:
@@ -179,7 +179,7 @@ class Model:
             if not isinstance(response, str) and (is_ids(prompt) or isinstance(prompt, str)):
                 raise UserError("A response given as messages needs a prompt given as messages.")
             # Of a text prompt it only matters that it is not empty, so any text can stand in for ids.
-            return whole_episode(self.tokenizer, "..." if is_ids(prompt) else prompt, response)
+            return encode_trajectory(self.tokenizer, "..." if is_ids(prompt) else prompt, response)
 
         ids = checked(prompt) if is_ids(prompt) else self.tokenizer.encode_prompt(prompt)
         if not ids:

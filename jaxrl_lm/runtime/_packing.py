@@ -35,7 +35,7 @@ class Bucket:
 
 
 @flax.struct.dataclass
-class Index:
+class ActionIndex:
     """Where the actions of `[B, G, T]` lie. All microbatches of a minibatch hold the same one.
 
     A place counts tokens through the rows of all those microbatches. N is B * G, padded to a multiple of the shards.
@@ -72,7 +72,7 @@ class Batch:
     # [R + 1] the place at which each row starts, and the last one stops. With `bucket`, it shows whether the arrays are
     # still as they were packed.
     offsets: Any
-    index: Index
+    index: ActionIndex
     bucket: Bucket = flax.struct.field(pytree_node=False)
     # Both are None unless some action was chosen from a set of allowed tokens.
     allowed: Any = None  # [R, S, bytes] each row's sets, with a bit for each token id
@@ -80,7 +80,7 @@ class Batch:
     mask: Any = None  # [B, G, T] true on actions. Only `Model.pack` sets it.
 
 
-def held(mesh: Mesh, batch: Batch) -> jax.Array:
+def microbatch_mask(mesh: Mesh, batch: Batch) -> jax.Array:
     """`[B, G, T]`, true on the actions that are in these rows."""
     return batch.index.between(mesh, batch.offsets[0], batch.offsets[-1])
 
@@ -88,7 +88,7 @@ def held(mesh: Mesh, batch: Batch) -> jax.Array:
 def by_episode(mesh: Mesh, batch: Batch, by_token: jax.Array, *, ahead: bool = False) -> jax.Array:
     """From `[R, L, ...]` to `[B, G, T, ...]`, with 0 for the actions of other microbatches.
 
-    Each device looks up a share of the episodes. With `ahead`, an episode's last action takes `Index.ahead`.
+    Each device looks up a share of the episodes. With `ahead`, an episode's last action takes `ActionIndex.ahead`.
     """
     index, size = batch.index, batch.bucket.tokens
     places = index.places
@@ -134,7 +134,7 @@ def starts(row: Row) -> Iterator[tuple[int, Piece]]:
 
 
 def build_batch(
-    mesh: Mesh, rows: Sequence[Row], bucket: Bucket, index: Index, first: int = 0, table: TableShape = None
+    mesh: Mesh, rows: Sequence[Row], bucket: Bucket, index: ActionIndex, first: int = 0, table: TableShape = None
 ) -> Batch:
     """Puts rows on the mesh, from the place `first` on. This host lays out only those of its own devices."""
     batch = _blank_batch(bucket, first, table)
@@ -143,13 +143,13 @@ def build_batch(
     return dataclasses.replace(place(batch, _layouts(batch, mesh)), index=index)
 
 
-def blank_index(mesh: Mesh, shape: Shape) -> Index:
+def blank_index(mesh: Mesh, shape: Shape) -> ActionIndex:
     """On the host. Its `places` are not initialised, so they cost nothing until they are written."""
     count = round_up(shape[0] * shape[1], row_shards(mesh))
-    return Index(np.empty((count, shape[2]), np.int32), np.zeros(count, np.int32), shape)
+    return ActionIndex(np.empty((count, shape[2]), np.int32), np.zeros(count, np.int32), shape)
 
 
-def place_index(index: Index, mesh: Mesh) -> Index:
+def place_index(index: ActionIndex, mesh: Mesh) -> ActionIndex:
     return place(index, _layouts(index, mesh))
 
 
@@ -201,6 +201,6 @@ def _write_row(batch: Batch, r: int, row: Row) -> None:
         batch.allowed[r, number] = np.packbits(bits)
 
 
-def _layouts(tree: Batch | Index, mesh: Mesh) -> Any:
+def _layouts(tree: Batch | ActionIndex, mesh: Mesh) -> Any:
     layouts = jax.tree.map(lambda x: sharding(mesh, x.shape, ("rows",)), tree)
     return layouts.replace(offsets=replicated(mesh)) if isinstance(tree, Batch) else layouts

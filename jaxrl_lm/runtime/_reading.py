@@ -18,7 +18,16 @@ from jaxrl_lm.runtime._episodes import Trajectory, TrajectoryGroup
 from jaxrl_lm.runtime._filling import fill_rows
 from jaxrl_lm.runtime._mesh import power_of_two, row_shards
 from jaxrl_lm.runtime._model import Model
-from jaxrl_lm.runtime._packing import Bucket, Index, Row, TableShape, build_batch, place_index, starts, table_shape
+from jaxrl_lm.runtime._packing import (
+    ActionIndex,
+    Bucket,
+    Row,
+    TableShape,
+    build_batch,
+    place_index,
+    starts,
+    table_shape,
+)
 from jaxrl_lm.runtime._readouts import check_readouts, outermost_readouts
 from jaxrl_lm.runtime._trees import locate, outline, token_ids
 
@@ -36,7 +45,7 @@ def read_groups(
     All hosts call it together, with the same arguments. A call's numbers are the same bit for bit in any company.
     """
     check_readouts(model.params, names, temperature)
-    readings = [[[_blank(model, x, names) for x in group.episodes] for group in call] for call in calls]
+    readings = [[[_blank(model, x, names) for x in group.trajectories] for group in call] for call in calls]
     waiting: dict[tuple[Bucket, TableShape], list[tuple[Row, Reading]]] = collections.defaultdict(list)
 
     def read_waiting(bucket: Bucket, table: TableShape) -> None:
@@ -85,15 +94,15 @@ def _pack_call(model: Model, groups: Sequence[TrajectoryGroup]) -> tuple[Bucket,
     return bucket, fill_rows(outlines, bucket.length)
 
 
-def _every_token(mesh: Mesh, bucket: Bucket) -> Index:
+def _every_token(mesh: Mesh, bucket: Bucket) -> ActionIndex:
     """The index with which the readouts are `[R, 1, L]`, by token, whatever the groups."""
     places = np.arange(bucket.tokens, dtype=np.int32).reshape(bucket.rows, bucket.length)
-    return place_index(Index(places, places[:, -1], (bucket.rows, 1, bucket.length)), mesh)
+    return place_index(ActionIndex(places, places[:, -1], (bucket.rows, 1, bucket.length)), mesh)
 
 
 def _without_next_states(groups: Sequence[TrajectoryGroup]) -> list[TrajectoryGroup]:
     return [
-        TrajectoryGroup(group.prompt, [dataclasses.replace(x, next_state=()) for x in group.episodes])
+        TrajectoryGroup(group.prompt, [dataclasses.replace(x, next_state=()) for x in group.trajectories])
         for group in groups
     ]
 

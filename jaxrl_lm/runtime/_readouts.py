@@ -15,7 +15,7 @@ from jaxrl_lm.runtime._attention import tree_attention
 from jaxrl_lm.runtime._compiler import compiler_options
 from jaxrl_lm.runtime._mesh import GATHERED, TRAINING, constrain, gather_layer, gather_rounded, on_cpu, row_shards
 from jaxrl_lm.runtime._packing import Batch, by_episode
-from jaxrl_lm.runtime._queue import add_up
+from jaxrl_lm.runtime._queue import sum_results
 from jaxrl_lm.vocabulary import EXCLUDED
 
 # Actions per device whose logits exist at one time, on a CPU and elsewhere.
@@ -47,7 +47,7 @@ def _mean_logp(logits: jax.Array, action: jax.Array, allowed: jax.Array | None =
 
 
 # The outputs that have an entry for every token, each with the head that it needs.
-WIDE: dict[str, str | None] = {"logits": None} | {f"{head}_logits": head for head in Q_HEADS}
+WIDE_OUTPUTS: dict[str, str | None] = {"logits": None} | {f"{head}_logits": head for head in Q_HEADS}
 # Readouts that reduce one of those.
 _REDUCTIONS: dict[str, tuple[str, Callable[[jax.Array, jax.Array], jax.Array]]] = {
     "logp": ("logits", _logp),
@@ -59,7 +59,7 @@ _REDUCTIONS: dict[str, tuple[str, Callable[[jax.Array, jax.Array], jax.Array]]] 
 }
 _VALUES = ("value", "value_after", "value_ahead")  # The last is what bootstrap values are taken from.
 # Every readout, with the head that it needs. Each is one number per action, but `hidden` is a vector.
-READOUTS = {name: WIDE[wide] for name, (wide, _) in _REDUCTIONS.items()} | dict.fromkeys(_VALUES, "value")
+READOUTS = {name: WIDE_OUTPUTS[wide] for name, (wide, _) in _REDUCTIONS.items()} | dict.fromkeys(_VALUES, "value")
 READOUTS["hidden"] = None
 
 Readouts = dict[str, jax.Array]
@@ -109,7 +109,9 @@ def read_together(
             reduced[key] = {
                 name: fn(outputs[key](x), action) for name, (x, fn) in reductions.items() if name in names[key]
             }
-        return reduced, joint({key: {x: outputs[key](x) for x in WIDE if x in names[key]} for key in names}, action)
+        return reduced, joint(
+            {key: {x: outputs[key](x) for x in WIDE_OUTPUTS if x in names[key]} for key in names}, action
+        )
 
     rows_per_device = -(-len(batch.tokens) // row_shards(mesh))
     chunk = max(_CHUNK[on_cpu(mesh)] // rows_per_device, 1)
@@ -144,7 +146,7 @@ def read_all(
 ) -> dict[str, jax.Array]:
     """The readouts of one or more microbatches together. Each is 0 outside its own actions, so they add up."""
     program = outermost_readouts(mesh)
-    return add_up(mesh, lambda batch: program(decoder, mesh, params, batch, names, temperature), batches)
+    return sum_results(mesh, lambda batch: program(decoder, mesh, params, batch, names, temperature), batches)
 
 
 @functools.cache
@@ -209,7 +211,7 @@ def _wide_outputs(
     logits = product(decoder.logits, unembedding(params))
 
     def output(hidden: jax.Array, allowed: jax.Array | None, name: str) -> jax.Array:
-        result = products[head](hidden) if (head := WIDE[name]) else logits(hidden) / temperature
+        result = products[head](hidden) if (head := WIDE_OUTPUTS[name]) else logits(hidden) / temperature
         if allowed is not None:
             result = jnp.where(allowed, result, EXCLUDED)
         return constrain(mesh, result, ("rows", None, "vocab"))

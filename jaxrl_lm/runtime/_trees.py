@@ -91,10 +91,10 @@ def outline(group: TrajectoryGroup) -> Outline:
 
 def find_paths(group: TrajectoryGroup) -> tuple[list[Path], list[TokenSet]]:
     """The group's paths, and its sets of allowed tokens in the order of their numbers."""
-    dtype = np.int64 if any(episode.allowed for episode in group.episodes) else np.int32
+    dtype = np.int64 if any(episode.allowed for episode in group.trajectories) else np.int32
     prompt = np.asarray(group.prompt, dtype)
     numbers: dict[TokenSet, int] = {}
-    return [x for g, own in enumerate(group.episodes) for x in _paths(g, own, prompt, numbers)], list(numbers)
+    return [x for g, own in enumerate(group.trajectories) for x in _paths(g, own, prompt, numbers)], list(numbers)
 
 
 def _paths(index: int, episode: Trajectory, prompt: np.ndarray, numbers: dict[TokenSet, int]) -> Iterator[Path]:

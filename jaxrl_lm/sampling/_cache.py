@@ -108,7 +108,9 @@ def _on_each_device(attention: CachedAttention, mesh: Mesh, query: jax.Array) ->
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def read_prompts(decoder: Decoder, mesh: Mesh, params: Params, prompts: jax.Array, lengths: jax.Array) -> CachedModel:
+def prefill_prompts(
+    decoder: Decoder, mesh: Mesh, params: Params, prompts: jax.Array, lengths: jax.Array
+) -> CachedModel:
     """Prefills right-padded `[B, P]` prompts into a pool of their own. B is a multiple of the row shards."""
     # The barrier keeps XLA from moving this work into a loop.
     weights = jax.lax.optimization_barrier(Weights.of(decoder, mesh, params))

@@ -58,7 +58,7 @@ def head_meanings(critics: Sequence[Any], heads: Sequence[str]) -> list[Meaning]
     return [x.head_meanings[head] for x in models for head in heads if head in x.head_meanings]
 
 
-def objection_to_values(user: str, meaning: Meaning, unfinished: Sequence[str], has_reward: bool) -> str | None:
+def why_values_unusable(user: str, meaning: Meaning, unfinished: Sequence[str], has_reward: bool) -> str | None:
     """Why `user` cannot read a value head at the `unfinished` states and at the end, or None if it can.
 
     A reward rates the finished responses, if there is one. The head must then be in its units.
@@ -71,7 +71,7 @@ def objection_to_values(user: str, meaning: Meaning, unfinished: Sequence[str], 
         return _untrained(user, meaning, FINISHED) + " A reward can rate those, except in MCTS."
     if has_reward and meaning.units != REWARDS:
         return (
-            f"{trained_by(meaning)} gives {meaning.units}, which cannot be compared with the reward that rates "
+            f"{describe_head(meaning)} gives {meaning.units}, which cannot be compared with the reward that rates "
             "finished responses. Use a critic of the recipe vas."
         )
     return None
@@ -80,18 +80,18 @@ def objection_to_values(user: str, meaning: Meaning, unfinished: Sequence[str], 
 def _untrained(user: str, meaning: Meaning, state: str) -> str:
     trained = ", ".join(STATES.get(x, x) for x in meaning.states)
     return (
-        f"{user} needs values of {STATES[state]}. {trained_by(meaning)} was trained only at {trained}. "
+        f"{user} needs values of {STATES[state]}. {describe_head(meaning)} was trained only at {trained}. "
         "The recipe vas trains a value head at every state, and ilql a Q head."
     )
 
 
-def trained_by(meaning: Meaning) -> str:
+def describe_head(meaning: Meaning) -> str:
     return f"The critic's head, from {' and '.join(meaning.losses)},"
 
 
 def _objections_to_guides(critics: Sequence[Any], has_reward: bool) -> tuple[tuple[str, str], ...]:
     """Why a guide may not read the critics' `values` or `q_values`. Which it will read shows only as it runs."""
-    values = [objection_to_values("The guide", x, [PREFIXES], has_reward) for x in head_meanings(critics, ["value"])]
+    values = [why_values_unusable("The guide", x, [PREFIXES], has_reward) for x in head_meanings(critics, ["value"])]
     untrained = [x for x in head_meanings(critics, Q_HEADS) if PREFIXES not in x.states]
     q_values = [_untrained("The guide", x, PREFIXES) for x in untrained]
     return (*(("values", x) for x in values if x), *(("q_values", x) for x in q_values))

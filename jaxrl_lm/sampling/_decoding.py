@@ -16,7 +16,7 @@ from jaxrl_lm.sampling._cache import CachedModel
 from jaxrl_lm.sampling._critics import Guidance
 from jaxrl_lm.sampling._draw import DrawSettings, draw, fold_each
 from jaxrl_lm.sampling._sizes import sizes_for
-from jaxrl_lm.sampling._walk import Walk, loop, when
+from jaxrl_lm.sampling._walk import Continuations, cond, while_loop
 from jaxrl_lm.sampling._weights import spread_rows
 
 _LOOK_AHEAD = 2**31 - 1  # Folded into a key, and no position is as large.
@@ -39,7 +39,7 @@ class Decoding:
     stop_ids: tuple[int, ...]
     guidance: Guidance = dataclasses.field(default_factory=Guidance)
     # Scores sequences on the host, where a mask is true: `[B, N, objectives]`. With it, nothing above it is jitted.
-    rewards: Callable[[Walk, jax.Array], jax.Array] | None = None
+    rewards: Callable[[Continuations, jax.Array], jax.Array] | None = None
     drawn: Any = 0  # [B, 1] how many of each context's tokens were drawn with the same key before
     step_ends: jax.Array | None = None  # [vocabulary] true on the tokens at which `sample` pauses
     given: Any = None  # [B, N, T] tokens that `sample` takes in place of those that it draws, or -1
@@ -48,12 +48,12 @@ class Decoding:
     def guide(self) -> Any:
         return self.guidance.guide
 
-    def start(self, count: int, limits: jax.Array | None = None) -> Walk:
+    def start(self, count: int, limits: jax.Array | None = None) -> Continuations:
         """`count` empty continuations of each context. `[B]` `limits` take the place of `max_new_tokens`."""
         context_lengths = self.models[0].table.lengths
         zeros = jnp.zeros((len(context_lengths), count, self.max_new_tokens), jnp.int32)
         lengths = zeros[:, :, 0]
-        walk = Walk(
+        walk = Continuations(
             tokens=zeros,
             logp=zeros.astype(jnp.float32),
             lengths=lengths,
@@ -64,13 +64,13 @@ class Decoding:
         )
         return walk._replace(memory=self.guide.init(Prefixes(self, walk))) if hasattr(self.guide, "init") else walk
 
-    def sample(self, walk: Walk, keys: jax.Array, steps: int) -> Walk:
+    def sample(self, walk: Continuations, keys: jax.Array, steps: int) -> Continuations:
         """Continues each unfinished sequence by up to `steps` tokens. `keys` is `[B, N]`, and is folded by position."""
         if self.guide is None or self.rewards is None:
             return _jitted_decode(dataclasses.replace(self, rewards=None), walk, keys, steps)
         return _decode(self, walk, keys, steps)
 
-    def next_tokens(self, walk: Walk, keys: jax.Array) -> tuple[jax.Array, jax.Array, Any]:
+    def next_tokens(self, walk: Continuations, keys: jax.Array) -> tuple[jax.Array, jax.Array, Any]:
         """Draws a token for each sequence. Gives the tokens, their log-probabilities and the guide's new memory."""
         settings, memory = self.settings, None
         if self.guide is None:
@@ -81,7 +81,7 @@ class Decoding:
         tokens, logp = _draw_at(self.models[0].weights.mesh, logits, keys, self.drawn + walk.lengths, settings)
         return tokens, logp, memory
 
-    def log_probabilities(self, walk: Walk, keys: jax.Array | None = None) -> tuple[jax.Array, Any]:
+    def log_probabilities(self, walk: Continuations, keys: jax.Array | None = None) -> tuple[jax.Array, Any]:
         """`[B, N, vocabulary]` for the next token, tempered and then guided, and the guide's new memory."""
         logp = self.unguided_logp(0, walk)
         if self.guide is None:
@@ -95,17 +95,17 @@ class Decoding:
             raise UserError(f"The guide must return an array of the shape that it was given, {list(logp.shape)}.")
         return self.settings.restrict(guided), memory
 
-    def unguided_logp(self, model: int, walk: Walk) -> jax.Array:
+    def unguided_logp(self, model: int, walk: Continuations) -> jax.Array:
         """A model's tempered log-probabilities `[B, N, vocabulary]`, among the allowed tokens of the policy."""
         logits = self.models[model].weights.logits(walk.hidden[model])[..., : self.models[0].weights.vocabulary]
         return jax.nn.log_softmax(self.settings.temper(self.settings.restrict(logits)))
 
-    def append(self, walk: Walk, tokens: jax.Array, logp: jax.Array, where: jax.Array) -> Walk:
+    def append(self, walk: Continuations, tokens: jax.Array, logp: jax.Array, where: jax.Array) -> Continuations:
         """Adds a token where `where` is true. The models read it, unless the walk has no tails."""
         walk = _write_tokens(self.stop_ids, walk, tokens, logp, where)
         return _feed_last(self.models, walk) if walk.tails else walk
 
-    def values(self, walk: Walk, from_models: dict[int, jax.Array] | None = None) -> jax.Array:
+    def values(self, walk: Continuations, from_models: dict[int, jax.Array] | None = None) -> jax.Array:
         """`[B, N, objectives]`: the rewards of finished sequences and the critics' values of others, if both exist."""
         critics = self.guidance.critics
         if not critics and self.rewards is None:
@@ -123,7 +123,7 @@ class Decoding:
             return stacked
         return jnp.where(walk.finished[..., None], self.rewards(walk, walk.finished), stacked)
 
-    def scores(self, walk: Walk) -> jax.Array:
+    def scores(self, walk: Continuations) -> jax.Array:
         """`[B, N]`, the objectives added up. A sequence that ran into a dead end of the guide is the worst."""
         return jnp.where(jnp.isfinite(walk.logp).all(-1), self.values(walk).sum(-1), -jnp.inf)
 
@@ -136,14 +136,14 @@ class Decoding:
         return state_values(params, hidden)
 
 
-def _decode(decoding: Decoding, start: Walk, keys: jax.Array, steps: int) -> Walk:
+def _decode(decoding: Decoding, start: Continuations, keys: jax.Array, steps: int) -> Continuations:
     """The decode loop."""
     # Only a critic reads a model's state after the last token. An accelerator might copy the cache for the branch.
     has_critic = any(isinstance(x, int) for x in decoding.guidance.critics)
     mesh = decoding.models[0].weights.mesh
     may_skip_last = on_cpu(mesh) and row_shards(mesh) == 1 and not has_critic
 
-    def step(state: tuple[Walk, jax.Array]) -> tuple[Walk, jax.Array]:
+    def step(state: tuple[Continuations, jax.Array]) -> tuple[Continuations, jax.Array]:
         walk, active = state
         tokens, logp, memory = decoding.next_tokens(walk, keys)
         if decoding.given is not None:
@@ -153,11 +153,11 @@ def _decode(decoding: Decoding, start: Walk, keys: jax.Array, steps: int) -> Wal
         walk = _write_tokens(decoding.stop_ids, walk._replace(memory=memory), tokens, logp, active)
         if walk.tails:
             feed = functools.partial(_feed_last, decoding.models, walk)
-            walk = when(~walk.finished.all(), feed, walk) if may_skip_last else feed()
+            walk = cond(~walk.finished.all(), feed, walk) if may_skip_last else feed()
         active &= ~walk.finished & (walk.lengths < start.lengths + steps)
         return walk, active if decoding.step_ends is None else active & ~decoding.step_ends[tokens]
 
-    def page_of_steps(state: tuple[Walk, jax.Array]) -> tuple[Walk, jax.Array]:
+    def page_of_steps(state: tuple[Continuations, jax.Array]) -> tuple[Continuations, jax.Array]:
         walk, active = state
         left = jnp.where(active, jnp.minimum(walk.limits, start.lengths + steps) - walk.lengths, 0).max()
         return jax.lax.fori_loop(0, jnp.minimum(left, sizes_for(mesh).page), lambda _, state: step(state), state)
@@ -165,7 +165,7 @@ def _decode(decoding: Decoding, start: Walk, keys: jax.Array, steps: int) -> Wal
     # Shards ask each other whether to go on only once a page, as that question may cross a slow network.
     in_pages = row_shards(mesh) > 1 and decoding.rewards is None and decoding.step_ends is None
     first = start, ~start.finished & (steps > 0)
-    return loop(lambda state: state[1].any(), page_of_steps if in_pages else step, first)[0]
+    return while_loop(lambda state: state[1].any(), page_of_steps if in_pages else step, first)[0]
 
 
 _jitted_decode = jax.jit(_decode, static_argnums=3)
@@ -187,7 +187,9 @@ def _draw_at(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _write_tokens(stop_ids: tuple[int, ...], walk: Walk, tokens: jax.Array, logp: jax.Array, where: jax.Array) -> Walk:
+def _write_tokens(
+    stop_ids: tuple[int, ...], walk: Continuations, tokens: jax.Array, logp: jax.Array, where: jax.Array
+) -> Continuations:
     here = where[..., None] & (jnp.arange(walk.tokens.shape[-1]) == walk.lengths[..., None])
     return walk._replace(
         tokens=jnp.where(here, tokens[..., None].astype(jnp.int32), walk.tokens),
@@ -198,7 +200,7 @@ def _write_tokens(stop_ids: tuple[int, ...], walk: Walk, tokens: jax.Array, logp
 
 
 @jax.jit
-def _feed_last(models: tuple[CachedModel, ...], walk: Walk) -> Walk:
+def _feed_last(models: tuple[CachedModel, ...], walk: Continuations) -> Continuations:
     """Has the models read each sequence's last token. For one that did not grow, reading it again changes nothing."""
     place = jnp.maximum(walk.lengths - 1, 0)
     last = jnp.take_along_axis(walk.tokens, place[..., None], -1)[..., 0]
@@ -211,7 +213,7 @@ class Prefixes:
     """What a guide or a critic function sees: N continuations of each of B prompts, some of which may be filler."""
 
     _decoding: Decoding
-    _walk: Walk
+    _walk: Continuations
     _keys: jax.Array | None = None
 
     @property

@@ -21,9 +21,9 @@ from jaxrl_lm.errors import UserError
 from jaxrl_lm.runtime import Model
 from jaxrl_lm.sampling._critics import Guidance
 from jaxrl_lm.sampling._draw import DrawSettings, check_allowed
-from jaxrl_lm.sampling._layout import Layout, choose_layout
+from jaxrl_lm.sampling._layout import EngineLayout, choose_layout
 from jaxrl_lm.sampling._pages import page_names
-from jaxrl_lm.sampling._programs import Calls, Executor, TickInputs
+from jaxrl_lm.sampling._programs import EngineCalls, Executor, TickInputs
 from jaxrl_lm.sampling._requests import Request, Sample
 from jaxrl_lm.sampling._sizes import pages_for, sizes_for, window_pages
 from jaxrl_lm.sampling._slots import Slots
@@ -122,7 +122,7 @@ class Engine:
         """Whether any request is unfinished."""
         return bool(self._queue) or bool(self._slots.contexts.any())
 
-    def layout_within(self, memory: int) -> Layout:
+    def layout_within(self, memory: int) -> EngineLayout:
         """Its layout with the largest pool that fits this memory."""
         return self._choose_layout(memory, slots=self.layout.slots, tensor=self.layout.tensor)
 
@@ -171,7 +171,7 @@ class Engine:
         slots.move_windows()
         return done
 
-    def calls(self) -> Calls:
+    def calls(self) -> EngineCalls:
         """Describes the programs of an idle engine without running them. The parameters may be abstract."""
         none, tokens = np.zeros(0, int), np.zeros((0, sizes_for(self._model.mesh).page))
         return self._executor.calls(self._slots.prefill_inputs(none, none, none, tokens), self._tick_inputs()[1])

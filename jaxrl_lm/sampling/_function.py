@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models import Decoder, Params
 from jaxrl_lm.runtime import Model, check_stop_ids, constrain, row_shards
-from jaxrl_lm.sampling._cache import read_prompts
+from jaxrl_lm.sampling._cache import prefill_prompts
 from jaxrl_lm.sampling._decoding import Decoding
 from jaxrl_lm.sampling._draw import DrawSettings, check_allowed, fold_each
 
@@ -106,7 +106,7 @@ def _sample(
     if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.wrap_key_data(key)
     keys = fold_each(key, len(prompts))
-    policy = read_prompts(decoder, mesh, params, prompts, lengths)
+    policy = prefill_prompts(decoder, mesh, params, prompts, lengths)
     decoding = Decoding((policy,), prompts, keys, settings, max_new_tokens, stop_ids)
     walk = decoding.sample(decoding.start(samples), fold_each(keys, samples), max_new_tokens)
     mask = jnp.arange(max_new_tokens) < walk.lengths[..., None]

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from jaxrl_lm.errors import say
 from jaxrl_lm.hosts import is_alone
 from jaxrl_lm.models import Decoder
-from jaxrl_lm.runtime import Layer, run_trial
+from jaxrl_lm.runtime import AttentionSpec, run_trial
 from jaxrl_lm.sampling._attention import CachedAttention, Rows
 from jaxrl_lm.sampling._kernel import PagedKernel
 from jaxrl_lm.sampling._pool import Pages, PageTable
@@ -37,12 +37,12 @@ def paged_kernel_for(mesh: Mesh, decoder: Decoder) -> PagedKernel | None:
         return kernel
     hosts = len({x.process_index for x in mesh.devices.flat})
     together = 1 < hosts == jax.process_count() and not is_alone()
-    layer = Layer(config.head_dim, bool(config.window and config.local_layers), config.attention_softcap)
+    layer = AttentionSpec(config.head_dim, bool(config.window and config.local_layers), config.attention_softcap)
     return kernel if _passes(kernel, layer, at_hand[0], together) else None
 
 
 @functools.cache
-def _passes(kernel: PagedKernel, layer: Layer, device: Any, together: bool) -> bool:
+def _passes(kernel: PagedKernel, layer: AttentionSpec, device: Any, together: bool) -> bool:
     name = f"{kernel} {layer} {zlib.crc32(inspect.getsource(PagedKernel).encode())}"
     failure = run_trial(name, lambda: paged_kernel_error(kernel, layer, device), device, together)
     if failure:
@@ -53,7 +53,7 @@ def _passes(kernel: PagedKernel, layer: Layer, device: Any, together: bool) -> b
     return not failure
 
 
-def paged_kernel_error(kernel: PagedKernel, layer: Layer, device: Any) -> float:
+def paged_kernel_error(kernel: PagedKernel, layer: AttentionSpec, device: Any) -> float:
     """How far the kernel is from the plain path in float32, relative to the largest entry of the output."""
     rng, sizes = np.random.default_rng(0), ACCELERATOR_SIZES
     heads, group, entries = 2, 3, 2 * sizes.block

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 import jax
 from jax.sharding import Mesh
 
-from jaxrl_lm.hosts import in_step
-from jaxrl_lm.runtime import Model, budget, device_memory, on_cpu, row_shards
+from jaxrl_lm.hosts import in_lockstep
+from jaxrl_lm.runtime import Model, device_memory, on_cpu, row_shards, usable_memory
 from jaxrl_lm.sampling._sizes import layer_page_bytes, pages_for, sizes_for, window_layers, window_pages
 from jaxrl_lm.sampling._weights import for_sampling, shard_shape, weight_bytes
 
@@ -21,7 +21,7 @@ _ALL_REDUCE_LATENCY, _ALL_REDUCE_SLOWNESS = 30e6, 16
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class EngineLayout:
     """The sizes of an engine. Bytes are those of one device."""
 
     tensor: int  # How many devices share each matrix. Each such set is a row shard, with slots and pages of its own.
@@ -47,7 +47,7 @@ def choose_layout(
     tensor: int | None = None,
     critics: Sequence[Model] = (),
     guided_tokens: int = 0,
-) -> Layout:
+) -> EngineLayout:
     """Chooses the layout that should decode fastest within the memory. The answer is the same on every host.
 
     Args:
@@ -89,8 +89,8 @@ def default_memory(models: Sequence[Model], beside: Iterable[Model] = ()) -> int
     stored = sum(math.prod(shard_shape(x)) * x.dtype.itemsize for x in leaves)
     tensor = max(x for x in [1, *_tensor_sizes(mesh)] if x <= _near_devices(mesh))
     copied = sum(weight_bytes(model, tensor).copied for model in models)
-    with in_step(mesh.is_multi_process):
-        limit = budget(device_memory() or 0)
+    with in_lockstep(mesh.is_multi_process):
+        limit = usable_memory(device_memory() or 0)
     return int(copied + (limit - stored - copied) // 3)
 
 
@@ -125,14 +125,14 @@ class _Candidate:
         hidden = sum(4 * x.config.width for x in self._decoders)
         self._page_bytes = self._all_layers_bytes - self._window_page_bytes + hidden
 
-    def layout(self, sequences: int, memory: float, slots: int | None) -> Layout:
+    def layout(self, sequences: int, memory: float, slots: int | None) -> EngineLayout:
         shards = row_shards(self._mesh)
         rows = math.ceil(slots / shards) if slots else self._default_rows(max(sequences, 1), memory)
         # One sequence of any length always fits. A sample starts on a new page, but its last page is never written.
         pages = range(self._entries, rows * self._entries + 1)
         return self._with(rows, _last(pages, lambda count: self._with(rows, count).bytes <= memory))
 
-    def cost(self, layout: Layout, sequences: int) -> float:
+    def cost(self, layout: EngineLayout, sequences: int) -> float:
         """The time for one token of every sequence, in bytes that a device could read meanwhile."""
         rows = layout.slots // row_shards(self._mesh)
         running = min(rows, layout.pages * _OVERBOOKING / self._entries)
@@ -152,11 +152,11 @@ class _Candidate:
         waves = math.ceil(wanted / _last(range(1, limit + 1), fits))
         return math.ceil(wanted / waves)
 
-    def _with(self, rows: int, pages: int) -> Layout:
+    def _with(self, rows: int, pages: int) -> EngineLayout:
         """The layout with so many slots and pages on each shard."""
         # A context holds the pages of all its layers until it has been read.
         narrow = min(pages, rows * (self._window + 1) + self._entries) if self._window else 0
-        return Layout(
+        return EngineLayout(
             tensor=self.tensor,
             slots=rows * row_shards(self._mesh),
             pages=pages,

@@ -20,7 +20,7 @@ from jaxrl_lm.sampling._cache import CachedModel
 from jaxrl_lm.sampling._critics import Guidance
 from jaxrl_lm.sampling._decoding import Decoding
 from jaxrl_lm.sampling._draw import DrawSettings
-from jaxrl_lm.sampling._layout import Layout
+from jaxrl_lm.sampling._layout import EngineLayout
 from jaxrl_lm.sampling._pool import NO_PAGE, PageTable, Pool, empty_pool, lay_out, pool_shardings, write_pages
 from jaxrl_lm.sampling._sizes import page_bytes, pages_for
 from jaxrl_lm.sampling._weights import Weights, for_sampling
@@ -40,7 +40,7 @@ class Call(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-class Calls(NamedTuple):
+class EngineCalls(NamedTuple):
     """What an engine would run. The lists have an entry for each model, the policy first."""
 
     gather: list[Call]
@@ -145,7 +145,7 @@ class Executor:
     """Holds each model's weights and pool, and runs the programs on them. No other class touches the devices."""
 
     def __init__(
-        self, models: Sequence[Model], layout: Layout, steps: int, stop_ids: tuple[int, ...], guidance: Guidance
+        self, models: Sequence[Model], layout: EngineLayout, steps: int, stop_ids: tuple[int, ...], guidance: Guidance
     ) -> None:
         self._models, self._layout = models, layout
         self._decoders = [for_sampling(x, layout.tensor)[0] for x in models]
@@ -173,7 +173,7 @@ class Executor:
         else:
             self._pools = [new_pool(decoder, self._mesh, *sizes) for decoder in self._decoders]
 
-    def drop_pools(self, layout: Layout) -> None:
+    def drop_pools(self, layout: EngineLayout) -> None:
         """Frees the pools. The next ones will have the sizes of this layout."""
         self._layout, self._pools = layout, []
 
@@ -195,7 +195,7 @@ class Executor:
             first += count
         return [np.concatenate(x) for x in zip(*parts, strict=True)]
 
-    def calls(self, for_prefill: PrefillInputs, for_tick: TickInputs) -> Calls:
+    def calls(self, for_prefill: PrefillInputs, for_tick: TickInputs) -> EngineCalls:
         """The programs for inputs of these shapes, once the pools are as large as they get."""
         mesh, weights, pools = self._mesh, [], []
         for arguments in self._gather_arguments():
@@ -208,7 +208,7 @@ class Executor:
             pools.append(with_shardings(pool, pool_shardings(mesh, pool)))
         for_tick = _allowing(for_tick, self._all_tokens(len(for_tick.limits)))
         for_prefill, for_tick = (with_shardings(x, self._by_row(x)) for x in (for_prefill, for_tick))
-        return Calls(
+        return EngineCalls(
             gather=[gather_call(*x) for x in self._gather_arguments()],
             prefill=[Call(prefill, (own, pool, for_prefill)) for own, pool in zip(weights, pools, strict=True)],
             decode=Call(self._decode, (*self._static, weights, pools, for_tick)),

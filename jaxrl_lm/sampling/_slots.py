@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl_lm.runtime import round_up
-from jaxrl_lm.sampling._layout import Layout
+from jaxrl_lm.sampling._layout import EngineLayout
 from jaxrl_lm.sampling._pages import PageAllocator, ranks
 from jaxrl_lm.sampling._pool import NO_PAGE, PageTable
 from jaxrl_lm.sampling._programs import PrefillInputs
@@ -52,7 +52,7 @@ class _Holdings:
 class Slots:
     """`window` is how many pages a sequence keeps in the pool of the layers with a window."""
 
-    def __init__(self, layout: Layout, shards: int, sizes: Sizes, entries: int, window: int) -> None:
+    def __init__(self, layout: EngineLayout, shards: int, sizes: Sizes, entries: int, window: int) -> None:
         self.shards, self.rows, self._sizes, self._window = shards, layout.slots // shards, sizes, window
         capacities = [layout.pages, layout.window_pages] if layout.window_pages else [layout.pages]
         self._pools = [_Holdings(shards, self.rows, round_up(entries, sizes.block), x) for x in capacities]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 T = TypeVar("T")
 
 
-class Walk(NamedTuple):
+class Continuations(NamedTuple):
     """Every array in it starts with the axes `[B, N]`."""
 
     tokens: Any  # [B, N, T] with 0 past each length
@@ -25,11 +25,11 @@ class Walk(NamedTuple):
     def finished(self) -> jax.Array:
         return self.stopped | (self.lengths >= self.limits)
 
-    def bare(self) -> "Walk":
+    def bare(self) -> "Continuations":
         """Just the sequences."""
         return self._replace(hidden=(), tails=(), memory=None)
 
-    def select(self, index: jax.Array) -> "Walk":
+    def select(self, index: jax.Array) -> "Continuations":
         """The continuations at `[B, M]` indices."""
 
         def take(x: jax.Array) -> jax.Array:
@@ -37,7 +37,7 @@ class Walk(NamedTuple):
 
         return jax.tree.map(take, self)
 
-    def repeat(self, count: int) -> "Walk":
+    def repeat(self, count: int) -> "Continuations":
         """Each continuation `count` times in a row."""
         rows, size = self.lengths.shape
         return self.select(jnp.broadcast_to(jnp.arange(size * count) // count, (rows, size * count)))
@@ -47,7 +47,7 @@ def _is_traced(x: Any) -> bool:
     return isinstance(x, jax.core.Tracer)
 
 
-def loop(condition: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
+def while_loop(condition: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
     """`lax.while_loop` under `jit`. Outside it, a Python loop, whose body may call a reward function on text."""
     if _is_traced(go_on := condition(state)):
         return jax.lax.while_loop(condition, body, state)
@@ -56,7 +56,7 @@ def loop(condition: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
     return state
 
 
-def when(condition: Any, compute: Callable[[], T], otherwise: T) -> T:
+def cond(condition: Any, compute: Callable[[], T], otherwise: T) -> T:
     """`lax.cond`, likewise."""
     if _is_traced(condition):
         return jax.lax.cond(condition, compute, lambda: otherwise)

@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_lm.errors import UserError
-from jaxrl_lm.sampling import Decoding, Walk, fold_each, loop
+from jaxrl_lm.sampling import Continuations, Decoding, fold_each, while_loop
 from jaxrl_lm.search._ranking import Ranking, empty_ranking, keep_best, spoil
 from jaxrl_lm.search._settings import check_numbers
 
-_State = tuple[Walk, jax.Array, Ranking, jax.Array]  # Prefixes, their scores, the finished ones, and `spoil`'s flags.
+_State = tuple[
+    Continuations, jax.Array, Ranking, jax.Array
+]  # Prefixes, their scores, the finished ones, and `spoil`'s flags.
 _AGGREGATES: dict[str, tuple[float, Callable[..., jax.Array]]] = {
     "last": (0.0, lambda _, x: x),
     "min": (jnp.inf, jnp.minimum),
@@ -78,7 +80,9 @@ class Beam:
             return decoding.append(walk, index % size, chosen, index >= 0), totals, ranking, broken
 
         totals = jnp.where((jnp.arange(self.width) == 0) & ~start.stopped, jnp.float32(0), -jnp.inf)
-        return spoil(*loop(can_improve, step, (start, totals, empty_ranking(start), jnp.zeros(len(totals), bool)))[2:])
+        return spoil(
+            *while_loop(can_improve, step, (start, totals, empty_ranking(start), jnp.zeros(len(totals), bool)))[2:]
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -126,4 +130,4 @@ class ValueBeam:
 
         scores = jnp.full(start.lengths.shape, first, jnp.float32)
         state = start, scores, empty_ranking(start), jnp.zeros(len(scores), bool)
-        return spoil(*loop(lambda state: ~state[0][0].finished.all(), step, (state, jnp.int32(0)))[0][2:])
+        return spoil(*while_loop(lambda state: ~state[0][0].finished.all(), step, (state, jnp.int32(0)))[0][2:])

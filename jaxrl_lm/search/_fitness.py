@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models import LOG_ODDS, PREFIXES, STEPS
-from jaxrl_lm.sampling import head_meanings, objection_to_values, trained_by
+from jaxrl_lm.sampling import describe_head, head_meanings, why_values_unusable
 from jaxrl_lm.search._beams import Beam, BestOfN, ValueBeam
 
 
@@ -16,9 +16,9 @@ def check_for_search(search: Any, critics: Sequence[Any], has_reward: bool) -> N
     name = type(search).__name__
     states = [] if isinstance(search, BestOfN) else [STEPS if getattr(search, "separator", None) else PREFIXES]
     for meaning in head_meanings(critics, ["value"]):
-        if objection := objection_to_values(name, meaning, states, has_reward):
+        if objection := why_values_unusable(name, meaning, states, has_reward):
             raise UserError(objection)
         if isinstance(search, ValueBeam) and search.aggregate == "product" and meaning.units == LOG_ODDS:
             raise UserError(
-                f"{trained_by(meaning)} gives log-odds, whose product means nothing. Use aggregate=min or last."
+                f"{describe_head(meaning)} gives log-odds, whose product means nothing. Use aggregate=min or last."
             )

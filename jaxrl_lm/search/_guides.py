@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_lm.errors import UserError
-from jaxrl_lm.sampling import Prefixes, when
+from jaxrl_lm.sampling import Prefixes, cond
 from jaxrl_lm.search._settings import check_numbers
 
 
@@ -149,7 +149,7 @@ class RMOD:
             tokens = jnp.take_along_axis(ahead.tokens.reshape(shape), best[..., None, None], 2)[:, :, 0]
             return jnp.where(due[..., None], jnp.where(jnp.isfinite(values).all((2, 3))[..., None], tokens, -1), plan)
 
-        plan = when(due.any(), choose, plan)
+        plan = cond(due.any(), choose, plan)
         return _only(jnp.take_along_axis(plan, prefixes.lengths[..., None], -1, mode="clip")[..., 0], logp), plan
 
 

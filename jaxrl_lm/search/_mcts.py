@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import mctx
 
 from jaxrl_lm.errors import UserError
-from jaxrl_lm.sampling import Decoding, Walk, fold_each, loop
+from jaxrl_lm.sampling import Continuations, Decoding, fold_each, while_loop
 from jaxrl_lm.search._ranking import spoil
 from jaxrl_lm.search._settings import check_numbers
 
@@ -38,11 +38,11 @@ class MCTS:
         if self.backup not in ("mean", "max"):
             raise UserError(f"backup must be mean or max, not {self.backup!r}.")
 
-    def _run(self, decoding: Decoding) -> tuple[Walk, jax.Array]:
+    def _run(self, decoding: Decoding) -> tuple[Continuations, jax.Array]:
         if decoding.rewards is not None or hasattr(decoding.guide, "init"):
             raise UserError("MCTS is compiled whole, so it takes a critic but no reward, and no guide with a memory.")
 
-        def move(state: tuple[Walk, jax.Array, jax.Array]) -> tuple[Walk, jax.Array, jax.Array]:
+        def move(state: tuple[Continuations, jax.Array, jax.Array]) -> tuple[Continuations, jax.Array, jax.Array]:
             walk, broken, number = state
             tree, children = self._search(decoding, walk, jax.random.fold_in(jax.random.key(0), number))
             summary = tree.summary()
@@ -52,13 +52,13 @@ class MCTS:
             return _follow(decoding, walk, children.select(best)), broken, number + 1
 
         start = decoding.start(1), jnp.zeros(len(decoding.prompts), bool), jnp.int32(0)
-        walk, broken, _ = loop(lambda state: ~state[0].finished.all(), move, start)
+        walk, broken, _ = while_loop(lambda state: ~state[0].finished.all(), move, start)
         return spoil((walk.bare(), decoding.scores(walk)), broken)
 
-    def _search(self, decoding: Decoding, walk: Walk, key: jax.Array) -> tuple[mctx.Tree, Walk]:
+    def _search(self, decoding: Decoding, walk: Continuations, key: jax.Array) -> tuple[mctx.Tree, Continuations]:
         """The tree below one sequence per prompt, and the root's children."""
 
-        def node(walk: Walk, key: jax.Array) -> tuple[dict[str, jax.Array], Any]:
+        def node(walk: Continuations, key: jax.Array) -> tuple[dict[str, jax.Array], Any]:
             # Randomness comes from each prompt's own key, so that the rest of the batch does not matter.
             keys = jax.vmap(jax.random.fold_in, (0, None))(decoding.keys, jax.random.bits(key, dtype=jnp.uint32))
             parent = walk._replace(tails=()) if self.block == 1 and decoding.guide is None else walk
@@ -106,7 +106,7 @@ def _loop_with_maxima(lower: int, upper: int, simulate: Any, state: Any) -> Any:
     return jax.lax.fori_loop(lower, upper, step, state)
 
 
-def _count_prior(children: Walk) -> jax.Array:
+def _count_prior(children: Continuations) -> jax.Array:
     """`[B, K]` logits. The first of equal continuations gets their count, and the others, like dead ends, get none."""
     same = (children.tokens[:, :, None] == children.tokens[:, None]).all(-1)
     same &= children.lengths[:, :, None] == children.lengths[:, None]
@@ -115,11 +115,11 @@ def _count_prior(children: Walk) -> jax.Array:
     return jnp.log(jnp.where(counts, same.sum(-1), 0).astype(jnp.float32))
 
 
-def _follow(decoding: Decoding, walk: Walk, child: Walk) -> Walk:
+def _follow(decoding: Decoding, walk: Continuations, child: Continuations) -> Continuations:
     """Has the models read the tokens by which `child` is longer."""
 
-    def step(walk: Walk) -> Walk:
+    def step(walk: Continuations) -> Continuations:
         token, logp = (jnp.take_along_axis(x, walk.lengths[..., None], -1, mode="clip")[..., 0] for x in child[:2])
         return decoding.append(walk, token, logp, walk.lengths < child.lengths)
 
-    return loop(lambda walk: (walk.lengths < child.lengths).any(), step, walk)
+    return while_loop(lambda walk: (walk.lengths < child.lengths).any(), step, walk)

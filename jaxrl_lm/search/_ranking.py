@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm.sampling import Walk
+from jaxrl_lm.sampling import Continuations
 
-Ranking = tuple[Walk, jax.Array]  # Sequences and their `[B, N]` scores, best first.
+Ranking = tuple[Continuations, jax.Array]  # Sequences and their `[B, N]` scores, best first.
 
 
-def keep_best(ranked: Ranking, new: Walk, scores: jax.Array) -> Ranking:
+def keep_best(ranked: Ranking, new: Continuations, scores: jax.Array) -> Ranking:
     """Merges sequences into a ranking of fixed size. Of equal scores, the earlier comes first."""
     both = jax.tree.map(lambda *x: jnp.concatenate(x, 1), ranked[0], new.bare())
     scores, index = jax.lax.top_k(jnp.concatenate([ranked[1], scores], 1), ranked[1].shape[1])
@@ -20,5 +20,5 @@ def spoil(ranked: Ranking, broken: jax.Array) -> Ranking:
     return ranked[0], jnp.where(broken[:, None], jnp.nan, ranked[1])
 
 
-def empty_ranking(walk: Walk) -> Ranking:
+def empty_ranking(walk: Continuations) -> Ranking:
     return walk.bare(), jnp.full(walk.lengths.shape, -jnp.inf, jnp.float32)

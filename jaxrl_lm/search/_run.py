@@ -13,8 +13,8 @@ from jax.sharding import Mesh
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.hosts import fetch, place
 from jaxrl_lm.models import Decoder
-from jaxrl_lm.runtime import Distinct, Model, round_up, row_shards, sharding
-from jaxrl_lm.sampling import Decoding, DrawSettings, Guidance, Sample, Walk, fold_each, read_prompts
+from jaxrl_lm.runtime import Deduplicated, Model, round_up, row_shards, sharding
+from jaxrl_lm.sampling import Continuations, Decoding, DrawSettings, Guidance, Sample, fold_each, prefill_prompts
 from jaxrl_lm.search._beams import Beam, BestOfN, ValueBeam
 from jaxrl_lm.search._fitness import check_for_search
 from jaxrl_lm.search._guides import ILQL, RMOD, VAS, DeAL, Mixture
@@ -80,7 +80,7 @@ class Searcher:
         guidance, models = Guidance.of(policy, guide, critics, has_reward)
         decoders = tuple(x.decoder for x in models)
         self._program = _Program(decoders, policy.mesh, search, guidance, samples, max_new_tokens, stop_ids)
-        self._params = Distinct.of(tuple(model.params for model in models))
+        self._params = Deduplicated.of(tuple(model.params for model in models))
         self._settings = settings
         self._shape = round_up(shape[0], row_shards(policy.mesh)), shape[1]
         self._step_ends = _tokens_with(policy, text) if (text := getattr(search, "separator", None)) else None
@@ -124,7 +124,7 @@ class Searcher:
 
 def _run(
     program: _Program,
-    params: Distinct,  # Of each model. With LoRA they share a base.
+    params: Deduplicated,  # Of each model. With LoRA they share a base.
     settings: DrawSettings,
     prompts: jax.Array,
     lengths: jax.Array,
@@ -132,10 +132,10 @@ def _run(
     key: jax.Array,
     step_ends: Any,
     rewards: Any = None,
-) -> tuple[Walk, jax.Array]:
+) -> tuple[Continuations, jax.Array]:
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, indices)
     pairs = zip(program.decoders, params.tree, strict=True)
-    models = tuple(read_prompts(decoder, program.mesh, own, prompts, lengths) for decoder, own in pairs)
+    models = tuple(prefill_prompts(decoder, program.mesh, own, prompts, lengths) for decoder, own in pairs)
     decoding = Decoding(
         models,
         prompts,
@@ -156,11 +156,11 @@ def _run(
 _jitted_run = functools.partial(jax.jit, static_argnums=0)(_run)
 
 
-def _on_host(reward: Reward) -> Callable[[Walk, jax.Array], jax.Array]:
+def _on_host(reward: Reward) -> Callable[[Continuations, jax.Array], jax.Array]:
     """Scores each distinct sequence of a batch once."""
     known: dict[tuple[int, tuple[int, ...]], np.ndarray] = {}
 
-    def score(walk: Walk, where: jax.Array) -> jax.Array:
+    def score(walk: Continuations, where: jax.Array) -> jax.Array:
         tokens, lengths, wanted = fetch((walk.tokens, walk.lengths, where & (walk.lengths > 0)))
         places = {(b, n): (b, tuple(tokens[b, n, : lengths[b, n]].tolist())) for b, n in np.argwhere(wanted).tolist()}
         if new := [x for x in dict.fromkeys(places.values()) if x not in known]:

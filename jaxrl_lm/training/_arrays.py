@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from jaxrl_lm.runtime import READOUTS, WIDE
+from jaxrl_lm.runtime import READOUTS, WIDE_OUTPUTS
 
 POLICY = "policy"
 OLD = "old"  # A stream's role as it was before the step's first update. It needs no copy of the weights.
@@ -13,7 +13,7 @@ BOOTSTRAP = "bootstrap_value"  # Not read from a model: it is `value_ahead` at a
 RAW_REWARD = "raw_reward"  # `reward` as the source gave it, before any stage.
 VALUE_START = "value_start"  # The stage whose result new heads start from.
 HIDDEN = "hidden"  # The one readout that is a vector for each action.
-HEAD_OF = READOUTS | WIDE | {BOOTSTRAP: "value"}
+HEAD_OF = READOUTS | WIDE_OUTPUTS | {BOOTSTRAP: "value"}
 
 
 def array_name(role: str, readout: str) -> str:
@@ -43,5 +43,5 @@ def origin(name: str) -> str:
 
 def by_role(names: Collection[str], roles: Iterable[str]) -> dict[str, tuple[str, ...]]:
     """What to read from each role that gives one of these arrays."""
-    found = {role: tuple(x for x in (*READOUTS, *WIDE) if array_name(role, x) in names) for role in roles}
+    found = {role: tuple(x for x in (*READOUTS, *WIDE_OUTPUTS) if array_name(role, x) in names) for role in roles}
     return {role: readouts for role, readouts in found.items() if readouts}

@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 from jaxrl_lm import values
 from jaxrl_lm import vocabulary as built_in
 from jaxrl_lm.errors import UserError, did_you_mean
-from jaxrl_lm.runtime import READOUTS, WIDE
+from jaxrl_lm.runtime import READOUTS, WIDE_OUTPUTS
 from jaxrl_lm.signatures import checked_indices
 from jaxrl_lm.training._arrays import BOOTSTRAP, OLD, RAW_REWARD, array_names
 from jaxrl_lm.training._binding import Arrays
@@ -44,11 +44,11 @@ _NOT_BY_ACTION = ("preference", "reward_terms")  # Their last axis may be as lon
 
 def check_signatures(method: Method) -> None:
     """Checks what does not depend on the batch: the names of stages, and which functions take logits or memory."""
-    wide = array_names(method.roles, WIDE)
+    wide = array_names(method.roles, WIDE_OUTPUTS)
     outputs, fixed = set(map(output_of, method.stages)), made_by_trainer(method)
     if taken := (outputs & {RAW_REWARD, *fixed, *method.vocabulary}) | (method.vocabulary.keys() & fixed):
         raise UserError(f"A stage or a vocabulary function cannot be named {min(taken)}. Give it another name.")
-    _check_vocabulary(method, wide - array_names([OLD], WIDE))
+    _check_vocabulary(method, wide - array_names([OLD], WIDE_OUTPUTS))
     for function in (*method.stages.values(), *method.losses, *method.metrics.values()):
         if logits := wide & function.inputs.keys():
             raise UserError(
@@ -144,7 +144,7 @@ def check_ignores_padding(method: Method, arrays: Arrays, usual: int) -> None:
 
 def made_by_trainer(method: Method) -> set[str]:
     """The names that a method's functions can take whatever the batch."""
-    return array_names(method.roles, (*READOUTS, BOOTSTRAP, *WIDE)) | {"step", "key", MEMORY}
+    return array_names(method.roles, (*READOUTS, BOOTSTRAP, *WIDE_OUTPUTS)) | {"step", "key", MEMORY}
 
 
 def _check_program_arrays(method: Method, names: Collection[str]) -> None:
@@ -237,7 +237,9 @@ def _batch_axes(method: Method, blank: Arrays) -> dict[str, tuple[int, ...]]:
 
 def _check_shapes(method: Method, blank: Arrays, vocab_size: int) -> None:
     """Traces every function."""
-    chunk = dict.fromkeys(array_names(method.roles, WIDE), jax.ShapeDtypeStruct((2, 3, vocab_size), jnp.float32))
+    chunk = dict.fromkeys(
+        array_names(method.roles, WIDE_OUTPUTS), jax.ShapeDtypeStruct((2, 3, vocab_size), jnp.float32)
+    )
     chunk |= {"action": jax.ShapeDtypeStruct((2, 3), jnp.int32), "step": blank["step"]}
     with checked_indices():
         jax.eval_shape(lambda x: [per_action(function, x) for function in method.vocabulary.values()], chunk)

@@ -56,7 +56,7 @@ class Dataset:
 
     @property
     def most_actions(self) -> int:
-        return max((len(episode.actions) for x in self.examples for episode in x.group.episodes), default=0)
+        return max((len(episode.actions) for x in self.examples for episode in x.group.trajectories), default=0)
 
     @property
     def prompt_ids(self) -> int:

@@ -121,7 +121,7 @@ class Evaluator:
                     "length": len(episode.actions),
                     "terminated": episode.terminated,
                 }
-                for episode, row in zip(group.episodes, rows, strict=False)
+                for episode, row in zip(group.trajectories, rows, strict=False)
                 if episode.actions
             ]
 

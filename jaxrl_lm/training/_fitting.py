@@ -18,7 +18,6 @@ from jaxrl_lm.runtime import (
     GIB,
     Model,
     backward_bytes,
-    budget,
     bytes_per_device,
     candidate_meshes,
     describe_mesh,
@@ -28,6 +27,7 @@ from jaxrl_lm.runtime import (
     make_mesh,
     reading_bucket,
     row_shards,
+    usable_memory,
     with_heads,
 )
 from jaxrl_lm.training._adapters import with_adapters
@@ -102,7 +102,7 @@ def choose_fit(
     if memory is None:
         config.mesh.update({axis: config.mesh[axis] or size for axis, size in _UNSET_AXES.items()})
         return Fit(mesh_as_given(config, devices))
-    memory = budget(memory)
+    memory = usable_memory(memory)
     if stored and stored.get("devices") != describe_devices(devices):
         stored = None
     if stored and is_mesh_free(config) and config.mesh.data in (None, stored["config"]["mesh"]["data"]):

@@ -17,16 +17,16 @@ import optax
 
 from jaxrl_lm.models import Params, overlay, trainable
 from jaxrl_lm.runtime import (
+    ActionIndex,
     Batch,
-    Index,
+    DeduplicatingJit,
     Packed,
-    SharingJit,
-    add_up,
     compiler_options,
-    held,
-    make_room,
+    microbatch_mask,
     replicated,
     shardings_of,
+    sum_results,
+    wait_for_memory,
 )
 from jaxrl_lm.training._binding import Arrays
 from jaxrl_lm.training._reader import Reader
@@ -53,7 +53,7 @@ class Gradient:
     def __init__(self, reader: Reader, trained: Collection[str], loss: Callable[[Arrays], jax.Array]) -> None:
         self._roles = list(reader.readouts)
         self._mesh = mesh = reader.models[self._roles[0]].mesh
-        self._read = SharingJit(reader.__call__, compiler_options=compiler_options(mesh))
+        self._read = DeduplicatingJit(reader.__call__, compiler_options=compiler_options(mesh))
         # Only a shortcut: the result is the same bit for bit whatever it is, so it is not checkpointed.
         self._coupling = Coupling.NOTHING
         names, shapes = reader.names, {role: trainable(reader.models[role].params) for role in trained}
@@ -65,7 +65,7 @@ class Gradient:
         def accumulate(params: dict[str, Params], total: Roles, batch: Batch, arrays: Arrays, known: Arrays) -> Any:
             def objective(moving: dict[str, Params]) -> tuple[jax.Array, Arrays]:
                 live = reader(params | {x: overlay(params[x], moving[x]) for x in moving}, batch, arrays["step"])
-                return loss(arrays | _select(held(mesh, batch), live, known)), live
+                return loss(arrays | _select(microbatch_mask(mesh, batch), live, known)), live
 
             grads, live = jax.grad(objective, has_aux=True)({role: trainable(params[role]) for role in trained})
             return optax.tree.add(total, grads), live
@@ -73,7 +73,7 @@ class Gradient:
         def derivative(arrays: Arrays, values: Arrays, seen: jax.Array) -> Arrays:
             return jax.grad(lambda x: loss(arrays | x))(_select(seen, values, zeros(seen)))
 
-        def with_span(seen: jax.Array, index: Index, span: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def with_span(seen: jax.Array, index: ActionIndex, span: jax.Array) -> tuple[jax.Array, jax.Array]:
             own = index.between(mesh, span[0], span[1])
             return own, seen | own
 
@@ -82,7 +82,7 @@ class Gradient:
 
         self._no_gradient = jax.jit(lambda: optax.tree.zeros_like(shapes), out_shardings=layout)
         self.no_readouts = jax.jit(zeros, out_shardings=whole)
-        self._accumulate = SharingJit(
+        self._accumulate = DeduplicatingJit(
             accumulate, donate_argnums=1, out_shardings=(layout, whole), compiler_options=compiler_options(mesh)
         )
         self._derivative, self._same_where = jax.jit(derivative), jax.jit(same_where)
@@ -92,7 +92,7 @@ class Gradient:
     def read(self, params: Roles, batches: Sequence[Batch], step: Any) -> Arrays:
         """The reader's arrays without a gradient."""
         own = {role: params[role] for role in self._roles}
-        return add_up(self._mesh, lambda batch: self._read(own, batch, step), batches)
+        return sum_results(self._mesh, lambda batch: self._read(own, batch, step), batches)
 
     def __call__(
         self, params: Roles, packed: Packed, arrays: Arrays, meanwhile: Callable[[], None] = lambda: None
@@ -119,7 +119,7 @@ class Gradient:
         known = self.read(params, first, arrays["step"]) if first else self.no_readouts(arrays["mask"])
         grads, values = self._no_gradient(), self.no_readouts(arrays["mask"])
         for batch in packed.microbatches:  # The host builds each while the devices work on the one before.
-            make_room(self._mesh, (grads, arrays, known))
+            wait_for_memory(self._mesh, (grads, arrays, known))
             grads, live = self._accumulate(params, grads, batch, arrays, known)
             values = optax.tree.add(values, live)
             del live

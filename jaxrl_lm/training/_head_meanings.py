@@ -8,7 +8,7 @@ import numpy as np
 from jaxrl_lm import losses, models, rewards
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models import FINISHED, PREFIXES, PROMPTS, STEPS, Meaning, Meanings, locate
-from jaxrl_lm.runtime import WIDE
+from jaxrl_lm.runtime import WIDE_OUTPUTS
 from jaxrl_lm.training._arrays import HEAD_OF, array_name
 from jaxrl_lm.training._binding import Arrays, Bound
 from jaxrl_lm.training._chains import output_of
@@ -48,7 +48,7 @@ def _together(meanings: Sequence[Meaning | None]) -> Meaning | None:
 def _trained_meaning(plan: Plan, method: Method, role: str, head: str) -> Meaning | None:
     """None if the made-up batch does not tell, as when a vocabulary function reads the head."""
     readouts = [x for x in method.trained_readouts[role] if HEAD_OF[x] == head]
-    if WIDE.keys() & set(readouts):
+    if WIDE_OUTPUTS.keys() & set(readouts):
         return None
     arrays, states, trainers = _made_up_batch(plan, method), set(), []
     names = {array_name(role, x): _BEFORE if x == "value" else _AFTER for x in readouts if x != "value_ahead"}

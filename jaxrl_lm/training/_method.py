@@ -11,7 +11,7 @@ import optax
 
 from jaxrl_lm.config import is_number
 from jaxrl_lm.errors import UserError, describe_failure
-from jaxrl_lm.runtime import READOUTS, WIDE
+from jaxrl_lm.runtime import READOUTS, WIDE_OUTPUTS
 from jaxrl_lm.signatures import EMPTY
 from jaxrl_lm.training._arrays import HEAD_OF, HIDDEN, OLD, POLICY, RAW_REWARD, array_name, array_names, by_role, origin
 from jaxrl_lm.training._binding import Arrays, Bound
@@ -101,12 +101,12 @@ class Method:
     @property
     def live_readouts(self) -> dict[str, tuple[str, ...]]:
         """Those that are read along with each gradient: of the trained roles, and of those whose logits are needed."""
-        return {role: x for role, x in self.readouts.items() if role in self.trained or WIDE.keys() & set(x)}
+        return {role: x for role, x in self.readouts.items() if role in self.trained or WIDE_OUTPUTS.keys() & set(x)}
 
     @property
     def names_before_update(self) -> set[str]:
         """The arrays to read first: all but the live ones, unless a stage takes them."""
-        live = array_names(self.live_readouts, (*READOUTS, *WIDE)) | self.vocabulary.keys()
+        live = array_names(self.live_readouts, (*READOUTS, *WIDE_OUTPUTS)) | self.vocabulary.keys()
         live |= {"old_logp"} if self.old_is_current else set()
         return self.names - (live - inputs_of(self.stages.values()))
 

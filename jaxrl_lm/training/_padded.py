@@ -46,7 +46,7 @@ def join_hosts(pad_own: Callable[[], Padded], filler: Arrays) -> Padded:
 
     def describe() -> list[Any]:
         own = pad_own()
-        episodes.extend(own.episodes)
+        episodes.extend(own.trajectories)
         changes = {name: _changes(x, filler[name][: len(x)]) for name, x in own.arrays.items()}
         return [changes, _describe_groups(own.groups), own.rows, list(own.origins)]
 
@@ -86,11 +86,11 @@ def _apply(filler: np.ndarray, places: bytes, entries: bytes) -> None:
 
 def _describe_groups(groups: Sequence[TrajectoryGroup]) -> list[Any]:
     """What the arrays do not say of the groups. Of an episode of one turn, `action` has all the tokens."""
-    episodes = [x for group in groups for x in group.episodes]
+    episodes = [x for group in groups for x in group.trajectories]
     has_turns = [bool(np.any(x.turns)) for x in episodes]
     longer, nothing = list(itertools.compress(episodes, has_turns)), np.zeros(0, np.int32)
     return [
-        [[np.array(group.prompt, np.int32).tobytes(), len(group.episodes)] for group in groups],
+        [[np.array(group.prompt, np.int32).tobytes(), len(group.trajectories)] for group in groups],
         [len(x.tokens) for x in episodes],
         has_turns,
         np.concatenate([nothing, *(x.tokens for x in longer)], dtype=np.int32).tobytes(),

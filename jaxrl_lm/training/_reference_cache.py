@@ -22,7 +22,7 @@ import jaxrl_lm.runtime
 from jaxrl_lm.data import digest
 from jaxrl_lm.files import cache_folder, is_remote
 from jaxrl_lm.models import Params, adapter_in
-from jaxrl_lm.runtime import READOUTS, Trajectory, TrajectoryGroup, describe
+from jaxrl_lm.runtime import READOUTS, Trajectory, TrajectoryGroup, trajectory_arrays
 from jaxrl_lm.training._array_store import ArrayStore
 from jaxrl_lm.training._arrays import HIDDEN, POLICY, array_names
 from jaxrl_lm.training._binding import Arrays
@@ -61,8 +61,8 @@ class ReferenceCache:
         if not self.names or not groups:
             return compute()
         self._models = self._models or self._describe_models(params)
-        names, mask = sorted(self.names), describe(groups, shape)["mask"]
-        keys = [_key(self._models, group.prompt, list(map(_fields, group.episodes))) for group in groups]
+        names, mask = sorted(self.names), trajectory_arrays(groups, shape)["mask"]
+        keys = [_key(self._models, group.prompt, list(map(_fields, group.trajectories))) for group in groups]
         known = self._own.get(keys)
         if not known.keys() >= set(keys):
             flat = self._batch(keys, lambda: np.stack([np.asarray(x)[mask] for _, x in sorted(compute().items())], -1))

@@ -237,7 +237,7 @@ class Rollouts:
     def largest(self, example: Example) -> TrajectoryGroup:
         """The most tokens that an example leads to under a built-in program, by which rows are sized."""
         group = self.programs.largest(example)
-        return TrajectoryGroup(group.prompt, [*group.episodes, *self.rows.largest_other(example)])
+        return TrajectoryGroup(group.prompt, [*group.trajectories, *self.rows.largest_other(example)])
 
     def pad(self, groups: Sequence[Group], stream: str, shape: Shape) -> Padded:
         """A batch of groups that this host holds."""

@@ -39,7 +39,7 @@ class Rows:
             completion, rank = (None, None) if g is None else (row.responses[g], row.ranks[g])
             return given_episode(self.codecs[POLICY], row.prompt, prompt_ids, trajectory, completion, rank)
 
-        episodes = [episode(x, g if g < len(row.responses) else None) for g, x in enumerate(example.group.episodes)]
+        episodes = [episode(x, g if g < len(row.responses) else None) for g, x in enumerate(example.group.trajectories)]
         if self._takes_scores and episodes:
             rewards = data_rewards(example, self._data.tables[-1 if held_out else 0])
             episodes = [x.replace(reward=own) for x, own in zip(episodes, rewards, strict=False)]
@@ -67,7 +67,7 @@ class Rows:
 def data_rewards(example: Example, table: Table) -> list[np.ndarray]:
     """The reward of each action of each of an example's episodes, from the scores in its row."""
     scores: Sequence[float | list[float]] = [rewards for rewards, _ in example.row.logged] or table.scores(example.row)
-    return [_per_action(x, score) for x, score in zip(example.group.episodes, scores, strict=False)]
+    return [_per_action(x, score) for x, score in zip(example.group.trajectories, scores, strict=False)]
 
 
 def _per_action(trajectory: Trajectory, score: float | list[float]) -> np.ndarray:

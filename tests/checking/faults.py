@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxrl_lm import cli
 from jaxrl_lm.checking import _comparisons, _workload
-from jaxrl_lm.runtime import Layer, _attention
+from jaxrl_lm.runtime import AttentionSpec, _attention
 from jaxrl_lm.runtime._attention_pallas import Triton
 
 
@@ -61,7 +61,7 @@ def shrink_check(monkeypatch):
     shape = _workload._shape("qwen3", 2, 64, 128, (2, 1, 32), vocab_size=512)
     monkeypatch.setattr(_workload, "SHAPES", {"tiny": shape})
     monkeypatch.setattr(_workload, "ON_A_CPU", _workload.Workload((21, 13), 4, 24, 256, 128, 2**20))
-    monkeypatch.setattr(_comparisons, "_LAYERS", (Layer(16, True, 50.0),))
+    monkeypatch.setattr(_comparisons, "_LAYERS", (AttentionSpec(16, True, 50.0),))
 
 
 def check_with_a_faulty_host(monkeypatch):

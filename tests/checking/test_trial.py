@@ -8,7 +8,15 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm.checking._comparisons import compare_kernels
-from jaxrl_lm.runtime import TOLERANCE, Layer, _attention, choose_kernel, describe_model, kernel_error, kernel_for
+from jaxrl_lm.runtime import (
+    KERNEL_TOLERANCE,
+    AttentionSpec,
+    _attention,
+    choose_kernel,
+    describe_model,
+    kernel_error,
+    kernel_for,
+)
 from jaxrl_lm.runtime._attention_blockwise import Blockwise
 from jaxrl_lm.runtime._attention_pallas import Mosaic, Triton
 from tests import tiny
@@ -96,17 +104,17 @@ def test_a_jax_without_triton_takes_the_plain_path(monkeypatch, capsys):
 
 
 @pytest.mark.verify
-@pytest.mark.parametrize("layer", [Layer(64), Layer(96, True), Layer(256, True, 50.0)], ids=str)
+@pytest.mark.parametrize("layer", [AttentionSpec(64), AttentionSpec(96, True), AttentionSpec(256, True, 50.0)], ids=str)
 @pytest.mark.parametrize(("platform", "length"), [("gpu", 4096), ("tpu", 256)])
 def test_the_real_kernels_pass_with_room_to_spare(platform, length, layer, monkeypatch):
     monkeypatch.setattr(_attention, "_has_triton", functools.cache(lambda: True))
     kernel = choose_kernel(platform, length, jnp.bfloat16, layer.head_dim)
     interpreted = type(kernel)(kernel.block, kernel.visited_block, kernel.dtype, interpret=True)
-    assert 0 < kernel_error(interpreted, layer, jax.devices()[0]) < TOLERANCE / 2
+    assert 0 < kernel_error(interpreted, layer, jax.devices()[0]) < KERNEL_TOLERANCE / 2
 
 
 @pytest.mark.verify
 @pytest.mark.parametrize("fault", ["WindowTooWide", "SeesASibling", "IgnoresTheCap", "WrongKeyGradient", "GivesNaN"])
 def test_a_small_fault_fails_clearly(fault):
     kernel = getattr(faults, fault)(128, 64, jnp.bfloat16, interpret=True)
-    assert not kernel_error(kernel, Layer(64, True, 50.0), jax.devices()[0]) < 3 * TOLERANCE
+    assert not kernel_error(kernel, AttentionSpec(64, True, 50.0), jax.devices()[0]) < 3 * KERNEL_TOLERANCE

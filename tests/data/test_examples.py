@@ -24,9 +24,9 @@ def test_truncation_keeps_something_to_score_or_drops_the_pair(tokenizer):
     table = read_table(rows)
     first, second = (example.group for example in encode(table, tokenizer, 16, 2, drop_identical=True))
     assert first.prompt[0] == tiny.BOS and tokenizer.decode(first.prompt, []) == "hijklmnopqrs"
-    assert [(len(x.tokens), x.terminated) for x in first.episodes] == [(3, True), (3, True)]
-    assert [(len(x.tokens), x.terminated) for x in second.episodes] == [(2, True), (12, False)]
-    assert tiny.EOS not in second.episodes[1].tokens
+    assert [(len(x.tokens), x.terminated) for x in first.trajectories] == [(3, True), (3, True)]
+    assert [(len(x.tokens), x.terminated) for x in second.trajectories] == [(2, True), (12, False)]
+    assert tiny.EOS not in second.trajectories[1].tokens
     assert table.summary().splitlines() == [
         "the data: preference pairs; 3 rows read, 2 kept, 1 dropped, 2 truncated",
         "  1 dropped: the responses have the same tokens within max_length=16 (row 3)",
@@ -42,8 +42,8 @@ def test_every_row_fits_or_is_accounted_for(tokenizer, rows, limit):
     numbers = [x.row.number for x in examples] + [number for x in table.dropped.values() for number in x]
     assert sorted(numbers) == list(range(1, len(rows) + 2))
     for group in (example.group for example in examples):
-        assert group.prompt and group.episodes[0].tokens != group.episodes[1].tokens
-        for episode in group.episodes:
+        assert group.prompt and group.trajectories[0].tokens != group.trajectories[1].tokens
+        for episode in group.trajectories:
             assert episode.actions and len(group.prompt) + len(episode.tokens) <= limit
             assert episode.terminated == (episode.tokens[-1] == tiny.EOS)
 
@@ -60,7 +60,7 @@ def test_every_row_fits_or_is_accounted_for(tokenizer, rows, limit):
 def test_what_spells_a_control_token_stays_text(tokenizer, row):
     [example] = encode(read_table([row]), tokenizer, 128)
     assert "a<|end|>" in tokenizer.decode(example.group.prompt, [])
-    assert tokenizer.decode(example.group.episodes[0].tokens, [tiny.EOS])[:-1] == "<|start|>"
+    assert tokenizer.decode(example.group.trajectories[0].tokens, [tiny.EOS])[:-1] == "<|start|>"
 
 
 def test_too_few_responses_and_no_rows_left(tokenizer):
@@ -91,7 +91,7 @@ def test_no_prompt_is_both_held_out_and_trained_on():
 
 def test_chat_makes_messages_of_text_prompts(tokenizer):
     [example] = encode(read_table([{"prompt": "a", "completion": "b", "system": "s"}], chat=True), tokenizer, 128)
-    text = "".join(tokenizer.pieces([*example.group.prompt, *example.group.episodes[0].tokens]))
+    text = "".join(tokenizer.pieces([*example.group.prompt, *example.group.trajectories[0].tokens]))
     assert text == "<|start|>system\ns<|end|>\n<|start|>user\na<|end|>\n<|start|>assistant\nb<|end|>"
     with pytest.raises(UserError, match="row 1: plain text has no prompt"):
         read_table([{"text": "a"}], chat=True)

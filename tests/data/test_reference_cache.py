@@ -44,7 +44,7 @@ def cached(settings_for, tmp_path, one_device):
 
             found = cache.read(params, groups, plan.rollouts.programs.shape, compute)["ref_logp"]
             for group, rows in zip(groups, found, strict=False):
-                for episode, row in zip(group.episodes, rows, strict=True):
+                for episode, row in zip(group.trajectories, rows, strict=True):
                     expected = tiny.logp(weights, group.prompt, episode.tokens, plan.config.temperature)
                     atol = 1e-5 if plan.config.compute_dtype == "float32" else 0.1
                     np.testing.assert_allclose(row, np.pad(expected, (0, len(row) - len(expected))), atol=atol)

@@ -118,7 +118,7 @@ def test_shapes_hold_any_row_and_the_same_prompts_are_held_out(plan_of):
 def test_a_stream_has_mismatched_responses_and_rewards(plan_of):
     rows = [{"prompt": p, "completion": c, "label": True} for p, c in ("ax", "ay", "by", "cz")]
     plan = plan_of("kto", data__path=rows)
-    others = [group.episodes[1].tokens for group in roll_out(plan, plan.data.train[:]).groups]
+    others = [group.trajectories[1].tokens for group in roll_out(plan, plan.data.train[:]).groups]
     assert [plan.policy.tokenizer.decode(x, [tiny.EOS]) for x in others] == list("zzxy")
     with pytest.raises(UserError, match="different prompts"):
         plan_of("kto", data__path=rows[:2])

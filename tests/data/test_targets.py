@@ -50,7 +50,7 @@ def test_the_users_last_message_takes_the_target():
 def test_a_policy_that_ignores_the_target_is_best_at_the_reference(data_of):
     first, second = (example.group for example in data_of([pair("a", 8, 3)]).train)
     assert first.prompt != second.prompt
-    is_x = np.array([[[x == first.episodes[0]] for x in group.episodes] for group in (first, second)])
+    is_x = np.array([[[x == first.trajectories[0]] for x in group.trajectories] for group in (first, second)])
 
     @jax.jit
     @jax.value_and_grad

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from jaxrl_lm import UserError, inspect
 from jaxrl_lm.data import encode, read_table
 from jaxrl_lm.models import Tokenizer
-from jaxrl_lm.runtime import describe
+from jaxrl_lm.runtime import trajectory_arrays
 from jaxrl_lm.training._rows import data_rewards
 from tests import tiny
 from tests.helpers import trainer_for
@@ -26,7 +26,7 @@ def chat(*texts):
 def rolled(rows, tokenizer, limit=128, shape=(1, 1, 10), **options):
     table = read_table(rows)
     (example,) = encode(table, tokenizer, limit, **options)
-    arrays = describe([example.group], shape) | {"reward": np.zeros(shape, np.float32)}
+    arrays = trajectory_arrays([example.group], shape) | {"reward": np.zeros(shape, np.float32)}
     arrays["reward"][arrays["mask"]] = np.concatenate(data_rewards(example, table))
     return example.group, {name: x[0].tolist() for name, x in arrays.items()}, table.summary()
 
@@ -50,7 +50,7 @@ def test_a_turn_is_kept_whole_with_its_reward_or_not_at_all(tokenizer, history, 
     except UserError as error:
         assert limit < 23 and "1 dropped: the last turn of the prompt is too long" in str(error)
         return
-    [episode], length = group.episodes, sum(arrays["mask"][0])
+    [episode], length = group.trajectories, sum(arrays["mask"][0])
     assert length in (3, 5, 9) and arrays["reward"][0] == [0, 0, -1, 0, 0.5, 0, 0, 0, 2][:length] + [0] * (10 - length)
     assert episode.terminated == (length == 9) == ("lost its end" not in summary)
     assert max(len(episode.next_state), *(len(path) for path, _ in episode.paths(group.prompt))) <= limit
@@ -62,7 +62,7 @@ def test_an_unfinished_episode_is_bootstrapped_after_its_last_observation(tokeni
     group, arrays, summary = rolled([row], tokenizer, history=history)
     assert arrays["reward"][0][:6] == [0, 0, -1, 0, 0.5, 0] and sum(arrays["mask"][0]) == 5
     assert arrays["terminated"] == [False] and "truncated" not in summary
-    assert group.episodes[0].next_state == tokenizer.encode_prompt(seen)
+    assert group.trajectories[0].next_state == tokenizer.encode_prompt(seen)
 
 
 def test_several_episodes_are_sorted_by_their_totals_or_their_scores(tokenizer):
@@ -83,12 +83,12 @@ def test_rewards_of_turns_that_became_the_prompt_are_left_out(tokenizer):
 
 def test_steps_are_turns_with_their_labels_as_rewards(tokenizer):
     group, arrays, summary = rolled([STEPS], tokenizer)
-    assert tokenizer.pieces(group.episodes[0].tokens) == list("ab\nc\nd\ne\n") and ": steps;" in summary
+    assert tokenizer.pieces(group.trajectories[0].tokens) == list("ab\nc\nd\ne\n") and ": steps;" in summary
     assert arrays["turn"] == [[0, 0, 0, 1, 1, 1, 1, 2, 2, 0]] and arrays["reward"] == [[0, 0, 1, 0, 0, 0, 0, 0, 1, 0]]
     group, arrays, _ = rolled([STEPS], tokenizer, 10, step_separator=";")
-    assert tokenizer.pieces(group.episodes[0].tokens) == list("ab;c\nd;") and arrays["terminated"] == [False]
+    assert tokenizer.pieces(group.trajectories[0].tokens) == list("ab;c\nd;") and arrays["terminated"] == [False]
     group, _, _ = rolled([STEPS | {"completions": ["<|end|>"], "labels": [0]}], tokenizer)
-    assert tokenizer.pieces(group.episodes[0].tokens) == list("<|end|>\n")
+    assert tokenizer.pieces(group.trajectories[0].tokens) == list("<|end|>\n")
 
 
 @pytest.mark.parametrize(
@@ -114,12 +114,12 @@ def test_with_history_each_reply_sees_what_a_template_that_drops_old_reasoning_s
     tokenizer = Tokenizer(tiny.write_tokenizer(tmp_path, template=tiny.TEMPLATE.replace("{{ m.content }}", dropping)))
     turns = chat("a", "hm</think>x", "b", "so</think>y", "c", "z")
     [example] = encode(read_table([{"messages": turns}]), tokenizer, 128, history=2)
-    contexts = [list(ids[: places[0]]) for ids, places in example.group.episodes[0].paths(example.group.prompt)]
+    contexts = [list(ids[: places[0]]) for ids, places in example.group.trajectories[0].paths(example.group.prompt)]
     assert contexts == [tokenizer.encode_prompt(x) for x in (turns[:1], turns[:3], turns[2:5])]
     # As a prompt, the earlier turn is rendered as it would be for sampling.
     [example] = encode(read_table([{"prompt": turns[:3], "completion": turns[3:4]}]), tokenizer, 128, history=2)
     assert "hm" not in tokenizer.decode(example.group.prompt, [])
-    assert tokenizer.decode(example.group.episodes[0].actions, [tiny.EOS]) == "so</think>y"
+    assert tokenizer.decode(example.group.trajectories[0].actions, [tiny.EOS]) == "so</think>y"
 
 
 @pytest.mark.parametrize(("drop_ties", "kept"), [(True, 1), (False, 3)])

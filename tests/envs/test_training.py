@@ -45,7 +45,7 @@ def test_the_trainer_scores_what_the_sampler_drew(settings, history):
     np.testing.assert_allclose(logp, arrays["sampler_logp"], atol=1e-5)
     decode = functools.partial(trainer.plan.policy.tokenizer.decode, stop_ids=STOPS)
     for b, group in enumerate(rollout.groups):
-        for g, episode in enumerate(group.episodes):
+        for g, episode in enumerate(group.trajectories):
             turns, expected = np.array([x for x in episode.turns if x >= 0]), np.zeros(12)
             for turn in set(turns):
                 expected[np.flatnonzero(turns == turn)[-1]] = len(
@@ -137,7 +137,7 @@ def test_a_reward_function_adds_to_the_last_action(settings):
     plain, judged = (first_rollout(trainer_for("reinforce", settings(reward__fn=x))) for x in (None, bonus))
     last = np.diff(plain.arrays["mask"].astype(int), append=0) < 0
     assert (judged.arrays["reward"] == plain.arrays["reward"] + 100 * last).all()
-    assert sorted(seen["ids"]) == sorted(x.actions for group in plain.groups for x in group.episodes)
+    assert sorted(seen["ids"]) == sorted(x.actions for group in plain.groups for x in group.trajectories)
     assert all(x.startswith("Game") for x in seen["prompts"])
     assert all([x["role"] for x in own[::-2]] == ["assistant"] * len(own[::2]) for own in seen["completions"])
 
@@ -151,7 +151,7 @@ def test_a_branching_group_shares_its_first_turns(settings):
         logp = trainer.learners[""].read(state.params, pack_groups(trainer, rollout.groups), ["logp"], 0)["logp"]
         np.testing.assert_allclose(logp, rollout.arrays["sampler_logp"], atol=1e-5)
         for group, turn in zip(rollout.groups, rollout.arrays["branch_turn"], strict=True):
-            a, b = ((list(x.tokens[: list(x.turns).index(turn)]), list(x.tokens)) for x in group.episodes)
+            a, b = ((list(x.tokens[: list(x.turns).index(turn)]), list(x.tokens)) for x in group.trajectories)
             assert a[0] == b[0] and a[1] != b[1]
             found.add(turn)
     assert found == {0, 1, 2}
@@ -162,7 +162,7 @@ def test_the_mixture_with_the_reference_holds_in_every_turn(settings, llama, gpt
     trainer = trainer_for("nash_md", settings(roles__ref__path=str(gpt2), mixture=0.25, group_size=1))
     rollout = first_rollout(trainer)
     for b, group in enumerate(rollout.groups):
-        ids, turns = [*group.prompt, *group.episodes[-1].tokens], np.array(group.episodes[-1].turns)
+        ids, turns = [*group.prompt, *group.trajectories[-1].tokens], np.array(group.trajectories[-1].turns)
         logits = sum(share * tiny.logits(tiny.read_weights(x), ids) for x, share in ((llama, 0.75), (gpt2, 0.25)))
         expected = tiny.log_softmax(logits)[np.arange(len(ids) - 1), ids[1:]][-len(turns) :][turns >= 0]
         np.testing.assert_allclose(rollout.arrays["sampler_logp"][b, -1, : len(expected)], expected, atol=1e-5)
@@ -259,7 +259,7 @@ def test_the_bootstrap_value_is_read_after_an_observation_that_overflows(setting
     env = scripted(*[(digit * 40, -1, False, False, {}) for digit in "123"])
     trainer = trainer_for("ppo", settings(env__fn=env, stages__returns__bootstrap=True))
     rollout = first_rollout(trainer)
-    for episode in (x for group in rollout.groups for x in group.episodes):
+    for episode in (x for group in rollout.groups for x in group.trajectories):
         text = "".join(trainer.plan.policy.tokenizer.pieces(episode.next_state))
         assert text.startswith("Go") and text.endswith("3" * 40) and len(episode.next_state) <= 60
     assert pack_groups(trainer, rollout.groups)[0].actions

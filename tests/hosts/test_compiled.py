@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxrl_lm import UserError
-from jaxrl_lm.runtime import SECRET, cached_in, secret_for
+from jaxrl_lm.runtime import CACHE_SECRET_VARIABLE, cached_in, secret_for
 from jaxrl_lm.runtime._compilation_cache import user_secret
 from tests.hosts.cluster import Cluster
 
@@ -25,7 +25,7 @@ def compiles(tmp_path, monkeypatch):
     )
 
     def run(secret="a" * 32, factor=2):
-        monkeypatch.setenv(SECRET, secret)
+        monkeypatch.setenv(CACHE_SECRET_VARIABLE, secret)
         calls.clear()
         with cached_in(tmp_path):
             assert int(jax.jit(lambda x: factor * x)(np.int32(3))) == factor * 3
@@ -55,7 +55,7 @@ def test_only_a_whole_program_with_the_users_signature_is_loaded(compiles, tmp_p
 
 def test_the_secret_is_private_lasts_and_differs_between_runs(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXRL_LM_CACHE", str(tmp_path))
-    monkeypatch.delenv(SECRET, raising=False)
+    monkeypatch.delenv(CACHE_SECRET_VARIABLE, raising=False)
     assert user_secret() == user_secret() and (tmp_path / "secret").stat().st_mode & 0o077 == 0
     assert len({user_secret(), secret_for("gs://b/1"), secret_for("gs://b/1/"), secret_for("gs://b/2")}) == 3
 
@@ -66,7 +66,9 @@ def test_new_hosts_find_the_same_programs_or_none(root, tmp_path, monkeypatch):
 
     def resume(name, steps, secret, *unreadable):
         def each(host):
-            return {"JAXRL_LM_CACHE": tempfile.mkdtemp(dir=tmp_path)} | ({} if host else {SECRET: secret * 32})
+            return {"JAXRL_LM_CACHE": tempfile.mkdtemp(dir=tmp_path)} | (
+                {} if host else {CACHE_SECRET_VARIABLE: secret * 32}
+            )
 
         Cluster(["call", "train_and_note_hits", root, tmp_path / name, steps, *unreadable], each=each).succeed()
         hits = [{"jit_accumulate", "jit_update"} & set(json.loads((root / f"hits.{x}").read_text())) for x in range(2)]

@@ -33,7 +33,7 @@ def test_a_reward_model_scores_the_tokens_that_it_is_trained_on(tmp_path, settin
     rows = [*ROWS, ROWS[1] | {"prompt": chat("a" * 120)}]
     settings = settings_for(model__path=str(folder), data__path=rows, max_length=tiny.CONTEXT)
     data = make_plan(resolve(jaxrl_lm.get_config("reward_model"), settings), datetime.date.today()).data
-    trained = [[*x.group.prompt, *x.group.episodes[0].tokens] for x in data.train]
+    trained = [[*x.group.prompt, *x.group.trajectories[0].tokens] for x in data.train]
     assert ["".join(tokenizer.pieces(ids)) for ids in trained] == CHOSEN
     assert "1 dropped: the last turn of the prompt is too long" in data.summary
 

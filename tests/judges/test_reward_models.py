@@ -49,7 +49,7 @@ def test_long_rows_are_cut_alike_and_counted(tmp_path, settings_for, one_device,
         assert pack_groups(trainer, [x.group for x in data.train])[0].tokens
         assert [x.truncated for x in data.train] == [True, True]
         for group in (x.group for x in data.train):
-            assert 115 < max(len(path) for x in group.episodes for path, _ in x.paths(group.prompt)) <= 120
+            assert 115 < max(len(path) for x in group.trajectories for path, _ in x.paths(group.prompt)) <= 120
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_a_system_message_that_moves_to_the_last_question(tmp_path):
     [example] = encode(
         read_table([{"prompt": [SYSTEM, *chat("a")], "completion": chat("a", "x", "b", "y")[1:]}]), tokenizer, 99
     )
-    paths = ["".join(tokenizer.pieces(ids)) for ids, _ in example.group.episodes[0].paths(example.group.prompt)]
+    paths = ["".join(tokenizer.pieces(ids)) for ids, _ in example.group.trajectories[0].paths(example.group.prompt)]
     assert paths == ["[Be brief. a]x<|end|>", "[a]x<|end|>[Be brief. b]y<|end|>"]
 
 
@@ -66,7 +66,7 @@ def test_max_length_bounds_such_a_conversation_and_each_of_its_contexts(tmp_path
     turns = chat("a" * 30, "hm</think>x", "b", "so</think>y", "c", "z")
     table = read_table([{"prompt": turns[:1], "completion": turns[1:]}])
     [example] = encode(table, tokenizer_with(tmp_path, FORGETFUL), limit)
-    prompt, [episode] = example.group.prompt, example.group.episodes
+    prompt, [episode] = example.group.prompt, example.group.trajectories
     assert max(len(prompt) + len(episode.tokens), *(len(ids) for ids, _ in episode.paths(prompt))) <= limit
     assert episode.terminated == (len(episode.actions) == 26) and (episode.terminated or example.truncated)
 

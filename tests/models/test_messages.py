@@ -52,9 +52,9 @@ def tokenizer_of(tmp_path_factory):
 
 def marked(tokenizer, group, g=0):
     """The text of a prompt and its response, with what is trained between guillemets."""
-    if not group.episodes:
+    if not group.trajectories:
         return "".join(tokenizer.pieces(group.prompt))
-    [(ids, places)] = group.episodes[g].paths(group.prompt)
+    [(ids, places)] = group.trajectories[g].paths(group.prompt)
     pieces = [f"«{x}»" if i in places else x for i, x in enumerate(tokenizer.pieces(ids))]
     return "".join(pieces).replace("»«", "")
 
@@ -169,7 +169,7 @@ def test_an_untrained_reply_is_context_wherever_it_is(tokenizer_of, flag):
     assert marked(tokenizer, example.group) == (
         "[user]a<|end|>[assistant]«x<|end|>»[user]b<|end|>[assistant]y<|end|>[user]c<|end|>[assistant]«z<|end|>»"
     )
-    assert sorted(set(example.group.episodes[0].turns)) == [-1, 0, 1]
+    assert sorted(set(example.group.trajectories[0].turns)) == [-1, 0, 1]
     assert "1 dropped: a response has no reply that is marked for training (row 2)" in table.summary()
 
 
@@ -382,7 +382,7 @@ def test_two_replies_in_a_row_under_one_label_stay_two(tokenizer_of):
 def test_history_under_a_template_that_changes_earlier_text(tokenizer_of, history, last_context):
     tokenizer, messages = tokenizer_of(R1), chat("a", "b", "c", "<think>\nx</think>d", "e", "<think>\ny</think>f")
     [example] = encode(read_table([{"messages": messages}]), tokenizer, 999, history=history)
-    paths = example.group.episodes[0].paths(example.group.prompt)
+    paths = example.group.trajectories[0].paths(example.group.prompt)
     texts = [["".join(tokenizer.pieces(x)) for x in (ids[: at[0]], ids[at[0] :])] for ids, at in paths]
     first_turn = "[user]a<|end|>[assistant]b<|end|>" * (history - 1)
     assert texts == [
@@ -401,7 +401,7 @@ def test_turns_beyond_the_limit_are_never_rendered(tokenizer_of, is_logged):
         return encode(read_table([row]), tokenizer, 60)[0].group
 
     assert group(500) == group(4)
-    assert not group(500).episodes[0].terminated
+    assert not group(500).trajectories[0].terminated
 
 
 def test_score_cuts_no_row_that_fits_the_context(tmp_path, monkeypatch):
@@ -409,8 +409,8 @@ def test_score_cuts_no_row_that_fits_the_context(tmp_path, monkeypatch):
     # Only the tokens are in question, so the model is not run.
     monkeypatch.setattr("jaxrl_lm.api._score._score", lambda examples, *_: examples)
     fits, too_long = jaxrl_lm.score([{"prompt": "a", "completion": "b" * n} for n in (5000, 9000)], model)
-    assert len(fits.group.episodes[0].actions) == 5001 and not fits.truncated
-    assert len(too_long.group.prompt) + len(too_long.group.episodes[0].actions) == 8192
+    assert len(fits.group.trajectories[0].actions) == 5001 and not fits.truncated
+    assert len(too_long.group.prompt) + len(too_long.group.trajectories[0].actions) == 8192
 
 
 @pytest.mark.parametrize("tags", [("<think>", "</think>"), ("[THINK]", "[/THINK]")])

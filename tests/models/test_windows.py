@@ -12,7 +12,7 @@ import safetensors.numpy
 from numpy.testing import assert_allclose
 
 import jaxrl_lm
-from jaxrl_lm.sampling import read_prompts
+from jaxrl_lm.sampling import prefill_prompts
 from jaxrl_lm.search import MCTS, Beam
 from tests import tiny
 from tests.envs.games import Echo
@@ -73,7 +73,7 @@ def test_the_sampler_past_the_window(gemma, layout):
 
 def test_each_device_caches_only_the_kv_head_that_it_needs(gemma):
     model = load(gemma, "tensor8")
-    keys = read_prompts(model.decoder, model.mesh, model.params, jnp.array(PROMPTS[:1]), jnp.array([9])).pool.keys
+    keys = prefill_prompts(model.decoder, model.mesh, model.params, jnp.array(PROMPTS[:1]), jnp.array([9])).pool.keys
     assert keys.addressable_shards[0].data.shape == (1, 1, tiny.LAYERS, 1, 16, tiny.WIDTH // tiny.HEADS)
 
 
@@ -141,7 +141,7 @@ def test_looking_ahead_from_continuations_of_different_lengths(gemma):
 
     @jax.jit
     def peek(params):
-        read = read_prompts(model.decoder, model.mesh, params, jnp.array([[*PROMPTS[0], 0, 0]]), jnp.array([9]))
+        read = prefill_prompts(model.decoder, model.mesh, params, jnp.array([[*PROMPTS[0], 0, 0]]), jnp.array([9]))
         cache, _ = jax.lax.scan(
             lambda cache, x: read.feed(cache, *x)[::-1], read.empty_tail(2, 8), (tokens, np.indices(tokens.shape)[0])
         )

@@ -178,7 +178,7 @@ class Reference:
 
 def trained_turns(tokenizer, group):
     """The context and the text of each run of actions."""
-    for ids, places in group.episodes[0].paths(group.prompt):
+    for ids, places in group.trajectories[0].paths(group.prompt):
         starts, ends = ([i for i in places if i + step not in places] for step in (-1, 1))
         for start, end in zip(starts, ends, strict=True):
             assert [x in tokenizer.stop_ids for x in ids[start : end + 1]] == [False] * (end - start) + [True]

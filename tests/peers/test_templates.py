@@ -9,7 +9,7 @@ import tokenizers
 
 from jaxrl_lm.envs import Renderer, ResetResult
 from jaxrl_lm.models import Tokenizer, load_pretrained
-from jaxrl_lm.runtime import whole_episode
+from jaxrl_lm.runtime import encode_trajectory
 from tests import tiny
 from tests.envs.test_long_games import check_game
 from tests.models.test_chat import SYSTEM, chat
@@ -53,7 +53,7 @@ def test_each_reply_follows_the_prompt_that_transformers_would_sample_it_from(tm
     turns = chat("One?", f"{thought}Yes.", "Two?", f"{thought}No.")
     prompt = ours.encode_prompt([*system, turns[0]])
     assert prompt.count(tiny.BOS) == ("qwen" not in name)
-    paths = whole_episode(ours, [*system, turns[0]], turns[1:]).paths(prompt)
+    paths = encode_trajectory(ours, [*system, turns[0]], turns[1:]).paths(prompt)
     found = [(ids[:i], ids[i : end + 1]) for ids, places in paths for i, end in runs(places)]
     if system and name == "gemma":
         system, turns[0] = [], chat("Be brief.\n\nOne?")[0]

@@ -121,7 +121,7 @@ def test_the_kto_trainer(pair, settings_for, one_device, name):
     plan = trainer_for(name, settings_for(data__path=rows, batch_size=len(rows))).plan
     rollout = roll_out(plan, plan.data.train)
     batch = pair.model.pack(
-        [x.prompt for x in rollout.groups], [[e.tokens for e in x.episodes] for x in rollout.groups]
+        [x.prompt for x in rollout.groups], [[e.tokens for e in x.trajectories] for x in rollout.groups]
     )
     arrays = {"kind": rollout.arrays.get("kind"), "data_label": np.array([x["label"] for x in rows], np.float32)}
     ours = pair.ours(bound(name, **weights), batch, **arrays)

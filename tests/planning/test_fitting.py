@@ -11,7 +11,7 @@ from jaxrl_lm.api import as_model
 from jaxrl_lm.cli import main
 from jaxrl_lm.planning import resolve_without_data
 from jaxrl_lm.planning._layout import Layout
-from jaxrl_lm.runtime import GIB, budget, describe_model
+from jaxrl_lm.runtime import GIB, describe_model, usable_memory
 from jaxrl_lm.sampling import Engine
 from jaxrl_lm.training import Trainer, choose_fit, settle_streams
 from jaxrl_lm.training._identity import describe_run
@@ -43,7 +43,7 @@ def test_less_memory_takes_smaller_microbatches_and_then_a_tensor_axis(tmp_path)
     assert ample.tokens > short.tokens >= 4096
     # Float32 weights and two moments, and a reference in bfloat16 but for its embedding.
     resident = (14 * 8_030_261_248 + 2 * 128256 * 4096) / 8
-    assert ample.engine_memory == pytest.approx(5 / 6 * (budget(71 * GIB) - resident), rel=1e-3)
+    assert ample.engine_memory == pytest.approx(5 / 6 * (usable_memory(71 * GIB) - resident), rel=1e-3)
 
 
 def test_a_given_axis_stays(tmp_path):
@@ -56,7 +56,7 @@ def test_a_batch_that_would_leave_devices_idle_takes_a_tensor_axis(tmp_path):
 
 
 def test_cards_that_differ_by_a_few_megabytes_count_alike():
-    assert budget(int(0.9 * 84_942_979_072)) == budget(int(0.9 * 85_029_158_912)) < 0.9 * 84_942_979_072
+    assert usable_memory(int(0.9 * 84_942_979_072)) == usable_memory(int(0.9 * 85_029_158_912)) < 0.9 * 84_942_979_072
 
 
 def test_a_resumed_run_keeps_its_choices_on_the_same_devices(settings_for, tmp_path, monkeypatch, forget_programs):

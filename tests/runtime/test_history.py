@@ -6,7 +6,16 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm.models import Tokenizer
-from jaxrl_lm.runtime import Bucket, HistoryEncoder, Trajectory, TrajectoryGroup, longest_path, pack, read_all, restart
+from jaxrl_lm.runtime import (
+    Bucket,
+    HistoryEncoder,
+    Trajectory,
+    TrajectoryGroup,
+    longest_path,
+    pack,
+    read_all,
+    restarted_prompt,
+)
 from jaxrl_lm.runtime._buckets import largest_tree
 from jaxrl_lm.runtime._history import limit_history
 from jaxrl_lm.training._arrays import BOOTSTRAP, origin
@@ -38,7 +47,7 @@ def test_logged_and_played_turns_both_see_the_prompt_of_the_latest_messages(toke
     prompt = [*system, messages[0]]
     expected = [tokenizer.encode_prompt([*system, *latest(messages, turn, history)]) for turn in range(5)]
     whole = Trajectory(*tokenizer.encode_response(prompt, messages[1:]))
-    openings = [tokenizer.encode_prompt(restart(prompt, [x])) for x in messages[::2]]
+    openings = [tokenizer.encode_prompt(restarted_prompt(prompt, [x])) for x in messages[::2]]
 
     logged, played = HistoryEncoder(tokenizer, history)(prompt, messages[1:]), limit_history(whole, openings, history)
     assert list(logged.paths(openings[0])) == list(played.paths(openings[0]))

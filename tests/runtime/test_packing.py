@@ -15,9 +15,9 @@ from jaxrl_lm.runtime import (
     TrajectoryGroup,
     _packing,
     choose_buckets,
-    describe,
     longest_path,
     pack,
+    trajectory_arrays,
 )
 from tests.helpers import single_device
 
@@ -63,7 +63,7 @@ def check_packing(groups, packed, shape):
 
         masks.append((first <= places) & (places < batch.offsets[-1]))
         for b, g in np.argwhere(masks[-1].any(-1)):
-            episode = groups[b].episodes[g]
+            episode = groups[b].trajectories[g]
             expected = prefixes(groups[b].prompt, episode)
             for t in np.flatnonzero(masks[-1][b, g]):
                 row, column = divmod(places[b, g, t] - first, length)
@@ -72,7 +72,7 @@ def check_packing(groups, packed, shape):
                 assert [*seen_from(row, batch.states[row, slot]), batch.actions[row, slot]] == expected[t]
                 if t == len(expected) - 1:
                     assert seen_from(*divmod(last[b, g] - first, length)) == (list(episode.next_state) or expected[t])
-    np.testing.assert_array_equal(sum(masks), describe(groups, shape)["mask"])
+    np.testing.assert_array_equal(sum(masks), trajectory_arrays(groups, shape)["mask"])
     split = sum(mask.any((1, 2)) for mask in masks) > 1
     assert packed.is_partial == [mask[split].any() for mask in masks] and packed.split_groups == split.sum()
 
@@ -126,7 +126,7 @@ def test_a_host_lays_out_only_its_own_rows_and_together_they_give_the_whole(monk
 
 @given(REWRITTEN, st.integers(1, 8))
 def test_a_cut_episode_keeps_the_actions_up_to_the_first_that_does_not_fit(group, limit):
-    for episode in group.episodes:
+    for episode in group.trajectories:
         cut, before = episode.within(group.prompt, limit), prefixes(group.prompt, episode)
         fitting = next((t for t, x in enumerate(before) if len(x) > limit), len(before))
         assert prefixes(group.prompt, cut) == before[:fitting]
@@ -139,7 +139,7 @@ def test_each_shared_token_is_packed_once(groups):
     shared = {
         (b, *group.prompt, *episode.tokens)[: size + 2]
         for b, group in enumerate(groups)
-        for episode in group.episodes
+        for episode in group.trajectories
         if episode.actions
         for size in range(len(group.prompt) + len(episode.tokens))
     }
@@ -151,7 +151,7 @@ def fill_of(packed):
 
 
 def buckets_for(groups, mesh, **settings):
-    sizes = {"longest": longest_path(groups), "episodes": sum(len(x.episodes) for x in groups), "max_length": 0}
+    sizes = {"longest": longest_path(groups), "episodes": sum(len(x.trajectories) for x in groups), "max_length": 0}
     return choose_buckets(lambda: [groups], mesh, **sizes | settings)
 
 

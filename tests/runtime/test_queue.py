@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_lm.runtime import add_up
+from jaxrl_lm.runtime import sum_results
 from tests.helpers import single_device
 
 
@@ -15,4 +15,4 @@ def test_on_a_cpu_no_program_is_queued_while_the_one_before_still_holds_its_memo
         results.append(slow(x))
         return results[-1]
 
-    np.testing.assert_array_equal(add_up(single_device(), program, [1.0, 2.0, 4.0])["y"], 7)
+    np.testing.assert_array_equal(sum_results(single_device(), program, [1.0, 2.0, 4.0])["y"], 7)

@@ -60,7 +60,7 @@ def test_a_call_gives_the_same_bits_in_any_company(critic, model, sizes):
     for order in ([8, 7, 6, 5, 4, 3, 2, 1, 0], [3], [6], [7, 2, 8, 5]):
         jax.tree.map(np.testing.assert_array_equal, read(order), {i: together[i] for i in order})
     [split] = calls[6]
-    for episode, found in zip(split.episodes, together[6][0], strict=True):
+    for episode, found in zip(split.trajectories, together[6][0], strict=True):
         np.testing.assert_allclose(found["logp"], tiny.logp(weights, split.prompt, episode.tokens), atol=2e-5)
 
 

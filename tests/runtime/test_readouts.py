@@ -7,7 +7,7 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm import UserError, losses
 from jaxrl_lm.models import unembedding
-from jaxrl_lm.runtime import Bucket, Packed, _readouts, describe, describe_model, outline
+from jaxrl_lm.runtime import Bucket, Packed, _readouts, describe_model, outline, trajectory_arrays
 from jaxrl_lm.runtime._trees import Piece
 from tests import tiny
 from tests.helpers import distance, single_device
@@ -97,7 +97,7 @@ def one_per_row(model):
     outlines = list(map(outline, groups))
     rows = [[Piece(b, x.paths, [], x.size)] for b, x in enumerate(outlines)]
     [batch] = Packed(outlines, [(Bucket(6, 16), rows)], (6, 1, 6), model.mesh).microbatches
-    return loss_and_gradient(model, batch.replace(mask=describe(groups, (6, 1, 6))["mask"]))
+    return loss_and_gradient(model, batch.replace(mask=trajectory_arrays(groups, (6, 1, 6))["mask"]))
 
 
 def assert_same(actual, expected):

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxrl_lm
-from jaxrl_lm.runtime import TOLERANCE, Layer
+from jaxrl_lm.runtime import KERNEL_TOLERANCE, AttentionSpec
 from jaxrl_lm.sampling import _kernel, _kernel_trial, choose_paged_kernel, paged_kernel_error
 from jaxrl_lm.sampling._kernel import PagedKernel
 from jaxrl_lm.sampling._pool import Pages, PageTable
@@ -49,10 +49,10 @@ def test_it_matches_dense_attention_and_reads_only_pages_that_a_row_can_see(wind
 
 
 def test_the_trial_passes_the_kernel_and_catches_one_that_reads_into_the_gap(monkeypatch):
-    layer, device = Layer(16, has_window=True, softcap=50.0), jax.devices()[0]
-    assert paged_kernel_error(KERNEL, layer, device) < TOLERANCE / 2
+    layer, device = AttentionSpec(16, has_window=True, softcap=50.0), jax.devices()[0]
+    assert paged_kernel_error(KERNEL, layer, device) < KERNEL_TOLERANCE / 2
     monkeypatch.setattr(_kernel, "positions_at", lambda places, *_: places)
-    assert paged_kernel_error(KERNEL, layer, device) > 2 * TOLERANCE
+    assert paged_kernel_error(KERNEL, layer, device) > 2 * KERNEL_TOLERANCE
 
 
 def test_only_gpus_take_it_and_only_in_bfloat16():

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import jaxrl_lm
 from jaxrl_lm import UserError, exact
-from jaxrl_lm.sampling import Decoding, DrawSettings, Guidance, read_prompts
+from jaxrl_lm.sampling import Decoding, DrawSettings, Guidance, prefill_prompts
 from jaxrl_lm.search import MCTS, Beam, BestOfN, DeAL, Grounded, ValueBeam
 from tests import tiny
 from tests.oracle import totals
@@ -86,7 +86,7 @@ def test_the_tree_has_the_sampled_prior_and_visits_only_what_was_sampled(task):
 
     @jax.jit
     def grow():
-        policy = read_prompts(model.decoder, model.mesh, model.params, prompt, jnp.array([2]))
+        policy = prefill_prompts(model.decoder, model.mesh, model.params, prompt, jnp.array([2]))
         decoding = Decoding((policy,), prompt, jax.random.key(0)[None], settings, 3, (tiny.EOS,), guidance)
         return MCTS(simulations=12, actions=1024)._search(decoding, decoding.start(1), jax.random.key(1))
 

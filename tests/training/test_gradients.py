@@ -10,7 +10,7 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import losses, mdp
-from jaxrl_lm.runtime import Bucket, Trajectory, TrajectoryGroup, describe, pack
+from jaxrl_lm.runtime import Bucket, Trajectory, TrajectoryGroup, pack, trajectory_arrays
 from jaxrl_lm.training._gradients import Coupling, Gradient
 from jaxrl_lm.training._reader import Reader
 from tests.helpers import distance, flat, single_device, tiered
@@ -19,7 +19,9 @@ PROMPTS = [[5, 6, 7], [8], [9, 10], [11, 12, 13, 14]]
 RESPONSES = [[[20], [21, 22, 23]], [[24, 25, 26, 27, 28], [24, 29]], [[30, 31], [32, 33, 34, 35]], [[36, 37], [38]]]
 GROUPS = [TrajectoryGroup(p, [Trajectory(x, [0] * len(x)) for x in r]) for p, r in zip(PROMPTS, RESPONSES, strict=True)]
 SHAPE = (4, 2, 5)
-ARRAYS = describe(GROUPS, SHAPE) | {"ref_logp": np.random.default_rng(0).uniform(-7, -5, SHAPE).astype(np.float32)}
+ARRAYS = trajectory_arrays(GROUPS, SHAPE) | {
+    "ref_logp": np.random.default_rng(0).uniform(-7, -5, SHAPE).astype(np.float32)
+}
 ARRAYS["step"] = 0
 
 
@@ -101,5 +103,5 @@ def test_memory_does_not_grow_with_the_number_of_microbatches(model):
     gradient._accumulate = counting
     packed = pack(GROUPS * 10, shape, Bucket(1, 8), model.mesh)
     gc.collect()
-    gradient({"policy": model.params}, packed, describe(GROUPS * 10, shape) | {"step": 0})
+    gradient({"policy": model.params}, packed, trajectory_arrays(GROUPS * 10, shape) | {"step": 0})
     assert len(alive) == 40 and max(alive[1:]) <= alive[1]

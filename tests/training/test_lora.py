@@ -167,7 +167,7 @@ def test_the_sampler_agrees_with_rescoring_after_a_large_update(settings_for, ll
     rescored = trainer.learners[""].read(params, pack_groups(trainer, rollout.groups), {"logp"}, 0)["logp"]
     np.testing.assert_allclose(rollout.arrays["sampler_logp"], rescored, atol=0.03 if case == "bfloat16" else 1e-5)
     group = rollout.groups[0]
-    stale = tiny.logp(tiny.read_weights(llama), group.prompt, group.episodes[0].tokens)
+    stale = tiny.logp(tiny.read_weights(llama), group.prompt, group.trajectories[0].tokens)
     assert np.abs(stale - rescored[0, 0, : len(stale)]).max() > 0.3
 
 

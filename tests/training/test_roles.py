@@ -121,8 +121,8 @@ def test_a_users_function_of_logits_reaches_a_stage_and_the_bootstrap_value_is_t
     trainer = trainer_for("sft", settings_for() | changes)
     group = trainer.plan.data.train[0].group
     logits = tiny.logits(tiny.read_weights(llama), group.prompt)[-1]
-    value = tiny.critic_outputs(tiny.read_weights(critic), [*group.prompt, *group.episodes[0].tokens])[0][-1]
-    expected = value - (logits > logits[group.episodes[0].tokens[0]]).sum()
+    value = tiny.critic_outputs(tiny.read_weights(critic), [*group.prompt, *group.trajectories[0].tokens])[0][-1]
+    expected = value - (logits > logits[group.trajectories[0].tokens[0]]).sum()
     assert trainer.step(trainer.first_state())[1]["loss"] == pytest.approx(expected, abs=1e-4)
 
 

@@ -53,7 +53,7 @@ def test_dynamic_sampling_fills_the_batch_with_varied_groups_and_has_a_cap(build
     drawn = draw(plan, state)
     assert [x.number for x in rows_of(drawn)] == [2, 5, 8] and drawn.position == 9
     for group, reward in zip(drawn.batches[""].groups, drawn.batches[""].arrays["reward"], strict=True):
-        assert reward.sum(-1).tolist() == [x.tokens[0] % 2 for x in group.episodes]
+        assert reward.sum(-1).tolist() == [x.tokens[0] % 2 for x in group.trajectories]
     counts = drawn.counts
     assert (counts["sampling_rounds"], counts["kept_share"]) == (3, pytest.approx(1 / 3))
     assert counts["sampled_reward"] == pytest.approx((24 + drawn.batches[""].arrays["reward"].sum()) / 72)
@@ -97,7 +97,7 @@ def test_replay_gives_back_stored_episodes_with_their_numbers(build):
     def contents(drawn, b, places):
         arrays = [drawn.batches[""].arrays[name][b] for name in ("mask", "reward", "sampler_logp", "terminated")]
         return sorted(
-            (list(drawn.batches[""].groups[b].episodes[g].tokens), [x[g].tolist() for x in arrays]) for g in places
+            (list(drawn.batches[""].groups[b].trajectories[g].tokens), [x[g].tolist() for x in arrays]) for g in places
         )
 
     for b in range(3):
@@ -114,7 +114,7 @@ def test_the_bound_on_replay_drops_the_oldest_visits(build):
     first = draw(plan, state)
     second, whole = (draw(x, state, 3, first.state) for x in (plan, unbounded))
     groups = [*first.batches[""].groups, *second.batches[""].groups]
-    tokens = [sum(len(group.prompt) + len(x.tokens) for x in group.episodes[:8]) for group in groups]
+    tokens = [sum(len(group.prompt) + len(x.tokens) for x in group.trajectories[:8]) for group in groups]
     kept = int(np.sum(np.cumsum(tokens[::-1]) <= 200))
     assert (
         0 < kept < 6 and list(second.state[REPLAY_BUFFER].items()) == list(whole.state[REPLAY_BUFFER].items())[-kept:]
@@ -130,7 +130,7 @@ def test_picked_episodes_keep_their_arrays(build):
     )
     assert "on_policy" not in plan.method.metrics
     for b, group in enumerate(picked.groups):
-        places = [whole.groups[b].episodes.index(x) for x in group.episodes]
+        places = [whole.groups[b].trajectories.index(x) for x in group.trajectories]
         assert set(places) == {0, 7} and places == sorted(places)
         for name, x in picked.arrays.items():
             assert_array_equal(x[b], whole.arrays[name][b, places] if x.ndim > 1 else whole.arrays[name][b])
@@ -144,7 +144,7 @@ def test_an_auxiliary_episode_comes_last_from_its_own_distribution(build, llama,
     batch = draw(plan, state).batches[""]
     assert batch.arrays["kind"].tolist() == [[0] * 8 + [kind]] * 3
     for b, group in enumerate(batch.groups):
-        tokens, rewards = group.episodes[-1].tokens, batch.arrays["reward"][b].sum(-1)
+        tokens, rewards = group.trajectories[-1].tokens, batch.arrays["reward"][b].sum(-1)
         own, theirs = (
             tiny.logits(tiny.read_weights(x), [*group.prompt, *tokens])[len(group.prompt) - 1 : -1]
             for x in (llama, other)
@@ -156,7 +156,7 @@ def test_an_auxiliary_episode_comes_last_from_its_own_distribution(build, llama,
             assert_allclose(
                 batch.arrays["sampler_logp"][b, -1, : len(tokens)], logp[range(len(tokens)), list(tokens)], atol=1e-4
             )
-        assert_allclose(rewards, total([x.tokens for x in group.episodes]), rtol=1e-6)
+        assert_allclose(rewards, total([x.tokens for x in group.trajectories]), rtol=1e-6)
         assert (np.diff(rewards[:-1]) <= 0).all()
 
 
@@ -184,7 +184,7 @@ def test_segment_values_are_the_expected_rewards_of_their_states(build, llama):
 
     exact = np.array([chances([*prompt, a])[::2].sum() + a % 3 for a in range(tiny.VOCAB)])
     assert values[0, 0] == values[1, 0] == pytest.approx(chances(prompt) @ exact, abs=0.15)  # Three standard errors.
-    assert_allclose(values[:, 1], [exact[x.tokens[0]] for x in batch.groups[0].episodes], atol=0.08)
+    assert_allclose(values[:, 1], [exact[x.tokens[0]] for x in batch.groups[0].trajectories], atol=0.08)
 
 
 def test_a_role_lags_one_copy_behind_another(settings_for, tmp_path):
