@@ -28,10 +28,10 @@ from jaxrl_lm.data import Data, Table, settle_chat
 from jaxrl_lm.errors import UserError, say
 from jaxrl_lm.files import to_json, write_atomically
 from jaxrl_lm.hosts import on_leader
-from jaxrl_lm.judges import Panel
+from jaxrl_lm.judges import Grader
 from jaxrl_lm.runtime import check_same_tokens, check_stop_ids
 from jaxrl_lm.search import RMOD, Beam, DeAL
-from jaxrl_lm.training import build_panels, configured_game, use_default_reward
+from jaxrl_lm.training import build_graders, configured_game, use_default_reward
 
 _NUMBER = Kind("a number", is_number)
 _CONFIDENCE = Kind("above 0 and below 1", lambda x: is_number(x) and 0 < x < 1)
@@ -122,17 +122,17 @@ def evaluate(
     if not config.env.fn:
         settle_chat(chat, [table], policy.tokenizer.has_template)
     how = with_room_to_answer(how, past, decoding, policy, config)
-    [panel] = build_panels(config.reward, policy, check_stop_ids(policy, how.stop_ids), [table])
-    if panel.pairwise:
+    [grader] = build_graders(config.reward, policy, check_stop_ids(policy, how.stop_ids), [table])
+    if grader.pairwise:
         raise UserError("A pairwise judge's win rates within a group always average 1/2. Give a reward that scores.")
-    if not (panel.gives_rewards or config.env.fn) and (k is not None or threshold is not None):
+    if not (grader.gives_rewards or config.env.fn) and (k is not None or threshold is not None):
         raise UserError("k and threshold are about success, so they need a reward.")
     reference = past.reference() if past and reference is None else reference
     if reference is not None:
         reference = as_model(reference, like=policy)
         check_same_tokens(policy, reference, how.max_length or how.max_new_tokens, "The reference")
 
-    runner = Runner(policy, how, panel, reference)
+    runner = Runner(policy, how, grader, reference)
     if config.env.fn:
         if how.search or as_list(search_reward):
             raise UserError(
@@ -141,7 +141,7 @@ def evaluate(
         how.check([])
         groups = runner.explore(table, configured_game(config))
     else:
-        groups = runner.respond(table, _search_reward(how, panel, table, as_list(search_reward)))
+        groups = runner.respond(table, _search_reward(how, grader, table, as_list(search_reward)))
     samples = [sample for group in groups for sample in group]
     of_models = bounded_rewards(config)
     mark_correct(samples, threshold, is_model=bool(of_models))
@@ -150,14 +150,14 @@ def evaluate(
     return Evaluation(summarize(groups, ks, confidence, of_models), samples)
 
 
-def _search_reward(how: DecodingOptions, panel: Panel, table: Table, rewards: Sequence[Any]) -> Rate | None:
+def _search_reward(how: DecodingOptions, grader: Grader, table: Table, rewards: Sequence[Any]) -> Rate | None:
     """What a search or a guide ranks responses by, if not by a critic alone."""
     ranks = not isinstance(how.search, Beam | None) or isinstance(how.guide, DeAL | RMOD)
-    if ranks and panel.gives_rewards and not rewards and not as_list(how.critic):
-        how.check([panel])
+    if ranks and grader.gives_rewards and not rewards and not as_list(how.critic):
+        how.check([grader])
         say("The search ranks by the very reward that is measured. To rank by another, give a critic or search_reward.")
-        return functools.partial(rate_by, panel)
+        return functools.partial(rate_by, grader)
     how.check(rewards)
     if not rewards:
         return None
-    return functools.partial(score_tokens, load_rewards(rewards, table), panel.tokenizer, panel.stop_ids)
+    return functools.partial(score_tokens, load_rewards(rewards, table), grader.tokenizer, grader.stop_ids)

@@ -17,7 +17,7 @@ from jaxrl_lm.data import Table, read_table
 from jaxrl_lm.errors import UserError, did_you_mean
 from jaxrl_lm.files import as_path, check_bucket, is_remote
 from jaxrl_lm.judges import default_output
-from jaxrl_lm.models import REWARD
+from jaxrl_lm.models import Scoring
 from jaxrl_lm.runtime import Model
 from jaxrl_lm.search import Beam, DeAL
 from jaxrl_lm.training import SHOWN_TOKENS, choose_lengths, use_of_model
@@ -81,7 +81,7 @@ def bounded_rewards(config: ConfigDict) -> dict[str, bool]:
     bounded = {}
     for term, settings in sections(config.reward).items():
         if "model" in settings:
-            is_classifier = use_of_model(term, settings) == REWARD
+            is_classifier = use_of_model(term, settings) == Scoring.REWARD
             output = settings.get("output") or (default_output(settings["model"]) if is_classifier else None)
             bounded[f"reward/{term}" if term else "reward"] = is_classifier and output == "probability"
     return ({"reward": False} if bounded else {}) | bounded

@@ -12,9 +12,9 @@ from jaxrl_lm.models import (
     Params,
     cast_matrices,
     load_params,
-    locate,
+    locate_model,
     read_decoder_config,
-    read_meanings,
+    read_head_info,
     stored_heads,
 )
 from jaxrl_lm.runtime import (
@@ -51,8 +51,8 @@ def as_model(
         mesh, compute_dtype = like.mesh, like.decoder.dtype.name
     if on_cpu(mesh):
         return load_model(model, mesh=mesh, compute_dtype=compute_dtype)
-    abstract, folder = describe_model(model, mesh, compute_dtype), locate(model)
-    abstract = dataclasses.replace(with_heads(abstract, stored_heads(folder)), head_meanings=read_meanings(folder))
+    abstract, folder = describe_model(model, mesh, compute_dtype), locate_model(model)
+    abstract = dataclasses.replace(with_heads(abstract, stored_heads(folder)), head_info=read_head_info(folder))
     if (folder / ADAPTER_CONFIG).is_file():  # It is merged in float32.
         return abstract.with_params(cast_matrices(load_weights(model, abstract), abstract.decoder.dtype))
     return abstract.with_params(load_params(folder, abstract.decoder.config, rounded_shapes(abstract)))
@@ -68,7 +68,7 @@ def choose_devices(
     if (memory := device_memory()) is None:
         return make_mesh(), compute_dtype or "float32"
     compute_dtype = compute_dtype or "bfloat16"
-    config = read_decoder_config(locate(path, weights=False))
+    config = read_decoder_config(locate_model(path, weights=False))
 
     def needs(mesh: Mesh) -> int:
         model = describe_model(path, mesh, compute_dtype, shapes_only=True)

@@ -26,7 +26,7 @@ from jaxrl_lm.config import (
 )
 from jaxrl_lm.data import Table, digest
 from jaxrl_lm.errors import UserError
-from jaxrl_lm.models import dataset_key, fingerprint_weights, locate
+from jaxrl_lm.models import dataset_key, fingerprint_weights, locate_model
 from jaxrl_lm.runtime import Model
 from jaxrl_lm.training import POLICY, RunFolder, complete_steps, edits
 
@@ -87,7 +87,7 @@ class PastRun:
         """The weights with which its reference began."""
         key = "roles.ref.path" if self._stored.get("roles.ref.path") else "model.path"
         path, known = self._stored[key], self._record["weights"].get(key)
-        if known and fingerprint_weights(locate(path)) != known:
+        if known and fingerprint_weights(locate_model(path)) != known:
             raise UserError(f"The weights at {path} are not those that the run began with. Give a reference.")
         return str(path)
 
@@ -103,7 +103,7 @@ class PastRun:
                 raise UserError(f"The run's {key} cannot be loaded. {error} {fix}") from error
             is_edited = fn is not None and edits(self._record, key, code_fingerprint(fn), source_digests(fn))
             weights = self._record["weights"].get(key)
-            if is_edited or (weights and fingerprint_weights(locate(name)) not in (None, weights)):
+            if is_edited or (weights and fingerprint_weights(locate_model(name)) not in (None, weights)):
                 raise UserError(f"The run's {key}, {name}, is not as it was in the run. {fix}")
 
     def held_out_path(self) -> str | None:

@@ -63,7 +63,7 @@ def load_critics(critics: Sequence[Any], policy: Model, max_length: int) -> list
             raise UserError(f"critic must be a model or a function, not {critic!r}.")
         loaded.append(model := as_model(critic, like=policy))
         check_same_tokens(policy, model, max_length, "The critic")
-        if model.params.get("heads", {}).keys() - model.head_meanings.keys():
+        if model.params.get("heads", {}).keys() - model.head_info.keys():
             say(f"The critic {model.folder} does not say how its heads were trained, so their fit cannot be checked.")
         if model.mesh != policy.mesh:
             raise UserError("The critic is on another mesh than the model. Load both with the same one.")

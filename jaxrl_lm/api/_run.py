@@ -25,12 +25,12 @@ from jaxrl_lm.config import (
 )
 from jaxrl_lm.data import Table, encode, settle_chat
 from jaxrl_lm.errors import UserError, say
-from jaxrl_lm.judges import Panel
+from jaxrl_lm.judges import Grader
 from jaxrl_lm.models import Text
 from jaxrl_lm.rollouts import RolloutInputs, RolloutSettings, Row, SampleDefaults, run_programs
 from jaxrl_lm.runtime import Model, check_context, check_stop_ids
 from jaxrl_lm.signatures import split_signature
-from jaxrl_lm.training import POLICY, bind_program, build_panels, settle_reward
+from jaxrl_lm.training import POLICY, bind_program, build_graders, settle_reward
 
 _LEAST_SEQUENCES = 16  # A program may ask for more samples than `group_size` says.
 
@@ -112,7 +112,7 @@ def run(
         models=models,
         key=jax.random.key(seed),
         defaults=SampleDefaults(POLICY, options.group_size, options.temperature, options.max_new_tokens),
-        panel=None if reward is None else _build_panel(reward, policy, stop_ids, table),
+        grader=None if reward is None else _build_grader(reward, policy, stop_ids, table),
         state=options.state or {},
     )
     results, state, _ = run_programs(bound, rows, settings, inputs, check=lambda result: result)
@@ -141,8 +141,8 @@ def _encode_rows(table: Table, policy: Model, max_length: int, options: _Options
     return [Row(x.row.number, x.row.number - 1, x.row.prompt, x.row.columns, tuple(x.group.prompt)) for x in examples]
 
 
-def _build_panel(reward: Any, policy: Model, stop_ids: tuple[int, ...], table: Table) -> Panel:
+def _build_grader(reward: Any, policy: Model, stop_ids: tuple[int, ...], table: Table) -> Grader:
     keys = flatten(reward, "reward.") if isinstance(reward, Mapping) else {"reward.fn": reward}
     config = resolve({"model.path": str(policy.folder), "data.path": table.name}, keys)
     settle_reward(config)
-    return build_panels(config.reward, policy, stop_ids, [table])[0]
+    return build_graders(config.reward, policy, stop_ids, [table])[0]

@@ -17,16 +17,16 @@ from jaxrl_lm.errors import UserError
 from jaxrl_lm.files import as_path, check_bucket, is_remote, staged
 from jaxrl_lm.hosts import on_leader, on_leader_with
 from jaxrl_lm.models import (
-    Base,
-    adapter_in,
-    base_of,
-    holds_base,
-    load_body,
-    meanings_from_json,
-    overlay,
+    BaseModel,
+    base_params,
+    combine_params,
+    find_lora,
+    head_info_from_json,
+    load_backbone,
+    matches_base,
     save_adapter,
     save_merged,
-    trainable,
+    trainable_params,
 )
 from jaxrl_lm.recipes import get_config
 from jaxrl_lm.runtime import Model, describe_model, make_mesh, with_heads
@@ -109,7 +109,7 @@ def export(
     if adapter:
         on_leader_with(model.params, lambda params: _write_adapter(target, model.with_params(params), base))
     else:
-        save_merged(target, model.folder, config, model.params, base, model.head_meanings, dtype)
+        save_merged(target, model.folder, config, model.params, base, model.head_info, dtype)
     return target
 
 
@@ -119,22 +119,22 @@ def _check_is_new(target: Path) -> None:
         raise UserError(f"{target} exists and is not an empty folder. Export to a new one.")
 
 
-def _unchanged_base(model: Model) -> Base | None:
+def _unchanged_base(model: Model) -> BaseModel | None:
     """The base of a user's model, unless they have changed more than the adapter."""
-    if not (model.base and adapter_in(model.params)):
+    if not (model.base and find_lora(model.params)):
         return None
     config, base = model.decoder.config, model.base
-    return base if on_leader_with(model.params, lambda params: holds_base(config, params, base)) else None
+    return base if on_leader_with(model.params, lambda params: matches_base(config, params, base)) else None
 
 
-def _write_adapter(target: Path, model: Model, base: Base | None) -> None:
+def _write_adapter(target: Path, model: Model, base: BaseModel | None) -> None:
     if not base:
         raise UserError(
             "There is no adapter to export: that takes a run with lora.rank, or its model with the base unchanged. "
             "Export the whole model instead."
         )
     with staged(target) as folder:
-        save_adapter(folder, model.folder, model.decoder.config, model.params, base, model.head_meanings)
+        save_adapter(folder, model.folder, model.decoder.config, model.params, base, model.head_info)
 
 
 def restored_with_base(folder: RunFolder, step: int | None, role: str, compute_dtype: str | None = None) -> Model:
@@ -142,8 +142,8 @@ def restored_with_base(folder: RunFolder, step: int | None, role: str, compute_d
     model = _restored(folder, step, role, *choose_devices(folder.base_of(role), compute_dtype))
     if not model.base:
         return model
-    base = load_body(model.base.folder(), model.decoder.config, base_of(rounded_shapes(model)))
-    return model.with_params(overlay(model.params, base))
+    base = load_backbone(model.base.folder(), model.decoder.config, base_params(rounded_shapes(model)))
+    return model.with_params(combine_params(model.params, base))
 
 
 def _restored(
@@ -162,7 +162,7 @@ def _restored(
     model = describe_model(folder.base_of(role), mesh or make_mesh(), compute_dtype)
     model = with_heads(with_task(model, record["config"]) if role == POLICY else model, heads[role])
     model = as_recorded(model, record["lora"][role]) if record.get("lora") else model
-    model = dataclasses.replace(model, head_meanings=meanings_from_json(record.get("head_meanings", {}).get(role, {})))
+    model = dataclasses.replace(model, head_info=head_info_from_json(record.get("head_meanings", {}).get(role, {})))
     with Checkpoints(folder.checkpoints) as checkpoints:
-        own = checkpoints.restore_role(step or steps[-1], role, trainable(model.params))
-    return model.with_params(overlay(model.params, own))
+        own = checkpoints.restore_role(step or steps[-1], role, trainable_params(model.params))
+    return model.with_params(combine_params(model.params, own))

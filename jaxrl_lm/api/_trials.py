@@ -17,7 +17,7 @@ from jaxrl_lm.api._summary import Sample
 from jaxrl_lm.data import Example
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.hosts import own_share
-from jaxrl_lm.judges import Panel, Response
+from jaxrl_lm.judges import Grader, Response
 from jaxrl_lm.rollouts import (
     LM,
     EnvSettings,
@@ -47,7 +47,7 @@ class Runner:
 
     model: Model
     decoding: DecodingOptions
-    panel: Panel | None = None
+    grader: Grader | None = None
     reference: Model | None = None
 
     def run(self, rows: Sequence[Row], max_length: int, draw: Stage, measure: Stage | None = None) -> list[Any]:
@@ -93,8 +93,8 @@ class Runner:
             critic=tuple(load_critics(as_list(decoding.critic), self.model, max_length)),
             log=False,
         )
-        panel = self.panel if self.panel and self.panel.functions else None
-        return RolloutInputs(models, jax.random.key(decoding.seed), defaults, panel, held_out=True)
+        grader = self.grader if self.grader and self.grader.functions else None
+        return RolloutInputs(models, jax.random.key(decoding.seed), defaults, grader, held_out=True)
 
     def game_length(self) -> int:
         """The limit on a context with its turn."""
@@ -173,12 +173,12 @@ class Runner:
 
     def _verdict(self, episode: Episode, own_reward: float) -> Sample:
         """What the judges said. Their reward is added to an environment's, as in training."""
-        if self.panel is None:
+        if self.grader is None:
             return {}
-        scores = {"reward": own_reward + (episode.reward or 0)} if self.panel.gives_rewards else {}
+        scores = {"reward": own_reward + (episode.reward or 0)} if self.grader.gives_rewards else {}
         scores |= {f"reward/{name}": x for name, x in episode.reward_terms.items()}
         verdict: Sample = {name: None if np.isnan(x) else x for name, x in scores.items()}
-        if self.panel.answer:
+        if self.grader.answer:
             verdict["answer"] = episode.answer
         if episode.extras:
             verdict["extras"] = episode.extras
@@ -200,15 +200,15 @@ async def _log_ratios(lm: LM, episodes: Sequence[Episode], reference: Model) -> 
 
 
 def rate_by(
-    panel: Panel, rows: Sequence[data.Row], places: Sequence[int], tokens: Sequence[Sequence[int]]
+    grader: Grader, rows: Sequence[data.Row], places: Sequence[int], tokens: Sequence[Sequence[int]]
 ) -> np.ndarray:
-    """The panel's totals, as a search takes them, for responses to the rows at `places`."""
-    decode = functools.partial(panel.tokenizer.decode, stop_ids=panel.stop_ids)
+    """The grader's totals, as a search takes them, for responses to the rows at `places`."""
+    decode = functools.partial(grader.tokenizer.decode, stop_ids=grader.stop_ids)
     groups = []
     for place, ids in zip(places, tokens, strict=True):
-        trajectory = Trajectory(list(ids), [0] * len(ids), len(ids) > 0 and ids[-1] in panel.stop_ids)
+        trajectory = Trajectory(list(ids), [0] * len(ids), len(ids) > 0 and ids[-1] in grader.stop_ids)
         groups.append([Response(rows[place].prompt, rows[place].columns, trajectory, decode(ids))])
-    totals = np.array([[verdict.total] for (verdict,) in panel.assess(groups)], np.float32)
+    totals = np.array([[verdict.total] for (verdict,) in grader.grade(groups)], np.float32)
     if np.isnan(totals).any():
         raise UserError("The reward gave None or NaN, but a search must rank every response. Give a low number.")
     return totals

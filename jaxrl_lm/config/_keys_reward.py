@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxrl_lm.config._kinds import FLAG, FUNCTION, MODEL, SECONDS, TEXT, Key, Kind, is_number, one_of
 from jaxrl_lm.errors import UserError
-from jaxrl_lm.models import PREFERENCE, PROCESS, REWARD
+from jaxrl_lm.models import Scoring
 
 
 def _are_follow_ups(x: Any) -> bool:
@@ -34,7 +34,7 @@ KEYS = {
     "reward.pairwise": Key(None, FUNCTION),
     "reward.answer": Key(None, FUNCTION),
     "reward.timeout": Key(600, SECONDS, may_change=True),
-    "model.task": Key(None, one_of(REWARD, PREFERENCE, PROCESS)),
+    "model.task": Key(None, one_of(Scoring.REWARD, Scoring.PREFERENCE, Scoring.PROCESS)),
     "model.rubric": Key(None, TEXT),
 }
 _TERM_KEYS["weight"] = Key(None, Kind("a number", is_number))

@@ -16,7 +16,7 @@ from jaxrl_lm.data._parquet import arrow_records
 from jaxrl_lm.data._parts import Part, Records
 from jaxrl_lm.errors import UserError, import_extra, summarize
 from jaxrl_lm.files import as_path, check_bucket, is_remote
-from jaxrl_lm.models import dataset_revision, retrying
+from jaxrl_lm.models import dataset_revision, retry_hub_request
 
 # A colon before anything but a version makes a community data set, whose code would be fetched and run.
 _TFDS_NAME = re.compile(r"\w+(/[\w.\-]+)?(:[\d.*]+)?")
@@ -39,7 +39,7 @@ def _read_hf(spec: str, part: Part) -> Records:
         else:
             commit = None if os.path.exists(name) else dataset_revision(name, revision or None)
             options = {"split": split or "train", "revision": commit}
-            rows = retrying(lambda: datasets.load_dataset(name, config or None, **options), part.name)
+            rows = retry_hub_request(lambda: datasets.load_dataset(name, config or None, **options), part.name)
         yield from enumerate(arrow_records(rows), 1)
 
 

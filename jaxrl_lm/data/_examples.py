@@ -11,7 +11,15 @@ from jaxrl_lm.data._table import Row, Table
 from jaxrl_lm.data._turns import SEPARATOR, STEPS, encode_steps, first_turns, turn_ends, whole_turns
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.hosts import map_shared
-from jaxrl_lm.models import Text, Tokenizer, conversation, is_prefill, is_trained, shared_length, without_early_turns
+from jaxrl_lm.models import (
+    Text,
+    Tokenizer,
+    common_prefix_length,
+    is_prefill,
+    is_trained,
+    to_conversation,
+    without_early_turns,
+)
 from jaxrl_lm.runtime import HistoryEncoder, Trajectory, TrajectoryGroup
 
 # From a row to its group, within the length limit, and whether it had to be shortened.
@@ -214,13 +222,13 @@ def _with_context_in_prompt(prompt: Text, responses: list[Text]) -> tuple[Text, 
     context = [same[0] for same in shared]
     while is_prefill(context):
         context.pop()
-    return conversation(prompt, context), [response[len(context) :] for response in lists]
+    return to_conversation(prompt, context), [response[len(context) :] for response in lists]
 
 
 def _with_shared_prompt(prompt: Sequence[int], episodes: Sequence[Trajectory]) -> TrajectoryGroup:
     """If a first reply has a context of its own, the prompt is what all contexts share, and the rest is not trained."""
     contexts = [dict(episode.rewrites).get(0, prompt) for episode in episodes]
-    if all(context is prompt for context in contexts) or not (shared := shared_length(*map(list, contexts))):
+    if all(context is prompt for context in contexts) or not (shared := common_prefix_length(*map(list, contexts))):
         return TrajectoryGroup(prompt, episodes)
     moved = []
     for episode, context in zip(episodes, contexts, strict=True):

@@ -11,7 +11,7 @@ from jaxrl_lm.data._implicit import NoSharedPromptError
 from jaxrl_lm.data._keys import HOW_TO_MAP, names
 from jaxrl_lm.data._messages import as_string, as_text, show
 from jaxrl_lm.data._turns import SEPARATOR, STEPS, is_stepwise
-from jaxrl_lm.models import Messages, Text, without_marks
+from jaxrl_lm.models import Messages, Text, without_training_flags
 
 # Each layout with the keys that hold its responses. The first that a row has a key of is the row's layout.
 LAYOUTS = {
@@ -123,6 +123,6 @@ def _prompt_length(conversations: list[Messages]) -> int:
         # A prompt that ended with the assistant's message would be continued, so two in a row stay together.
         if i and all(x["role"] == "assistant" for x in messages) and conversations[0][i - 1]["role"] != "assistant":
             replies.append(i)
-        if any(without_marks(a) != without_marks(b) for a, b in itertools.pairwise(messages)):
+        if any(without_training_flags(a) != without_training_flags(b) for a, b in itertools.pairwise(messages)):
             break
     return (replies or [0])[0 if len(conversations) == 1 else -1]

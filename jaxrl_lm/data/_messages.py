@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxrl_lm.data._keys import how_to_set_aside, tidy_keys
 from jaxrl_lm.errors import UserError
-from jaxrl_lm.models import MESSAGE_KEYS, PART_KEYS, Text, Tokenizer, Tools, from_json, normal_form
+from jaxrl_lm.models import MESSAGE_KEYS, PART_KEYS, Text, Tokenizer, Tools, normalize_messages, parse_json_field
 
 
 def as_text(value: Any, key: str) -> Text:
@@ -16,7 +16,7 @@ def as_text(value: Any, key: str) -> Text:
     if not isinstance(messages, list) or not messages:
         raise ValueError(f"{key!r} must be a string or a list of messages, not {show(value)}")
     try:
-        return normal_form([_with_tidy_keys(message) for message in messages], repr(key))
+        return normalize_messages([_with_tidy_keys(message) for message in messages], repr(key))
     except UserError as error:
         raise ValueError(str(error)) from error
 
@@ -38,7 +38,7 @@ def tokenizer_for(tokenizer: Tokenizer, columns: Mapping[str, Any]) -> Tokenizer
 
 def template_kwargs(columns: Mapping[str, Any]) -> dict[str, Any]:
     """A row's variables for the chat template, of which a null counts as absent. Raises UserError."""
-    kwargs = from_json(columns.get("chat_template_kwargs"), "'chat_template_kwargs'") or {}
+    kwargs = parse_json_field(columns.get("chat_template_kwargs"), "'chat_template_kwargs'") or {}
     if not isinstance(kwargs, Mapping):
         raise UserError(f"'chat_template_kwargs' must be an object, not {show(kwargs)}")
     return {name: value for name, value in kwargs.items() if value is not None}
@@ -46,8 +46,8 @@ def template_kwargs(columns: Mapping[str, Any]) -> dict[str, Any]:
 
 def _tools(columns: Mapping[str, Any]) -> Tools:
     key = "tools" if columns.get("tools") else "functions"
-    given = from_json(columns.get(key), repr(key)) or []
-    tools = [from_json(tool, f"each of {key!r}") for tool in (given if isinstance(given, list) else [given])]
+    given = parse_json_field(columns.get(key), repr(key)) or []
+    tools = [parse_json_field(tool, f"each of {key!r}") for tool in (given if isinstance(given, list) else [given])]
     for tool in tools:
         function = tool.get("function", tool) if isinstance(tool, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):

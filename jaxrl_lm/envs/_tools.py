@@ -14,7 +14,7 @@ from jaxrl_lm.envs._calls import Call, find_calls, typed, without_reasoning
 from jaxrl_lm.envs._instances import resolve
 from jaxrl_lm.envs._interface import CutOff
 from jaxrl_lm.errors import UserError, summarize
-from jaxrl_lm.models import FORMAT, Messages, Text, import_transformers
+from jaxrl_lm.models import TOOL_CALL_FORMAT, Messages, Text, import_transformers
 
 _TYPES = {"string": str, "integer": int, "number": int | float, "boolean": bool, "array": list, "object": dict}
 
@@ -98,7 +98,7 @@ class Tools:
     def _bind(self, call: Call) -> tuple[Callable[..., Any], dict[str, Any]]:
         name, arguments = call.name, call.arguments
         if name is None:
-            raise _Malformed(f"write a call as {FORMAT}")
+            raise _Malformed(f"write a call as {TOOL_CALL_FORMAT}")
         if name not in self._tools:
             raise _Malformed(f"there is no tool {show(name)}. The tools are: {', '.join(self._tools) or 'none'}.")
         tool, schema = self._tools[name]

@@ -17,22 +17,21 @@ from jaxrl_lm.judges._labels import choose_label
 from jaxrl_lm.judges._reading import Groups, Outputs, group_numbers, members
 from jaxrl_lm.judges._texts import plain
 from jaxrl_lm.models import (
-    REWARD,
     ClassifierConfig,
     DistilBert,
     Scoring,
     Text,
-    conversation,
     conversation_ids,
-    ids_within,
+    encode_within,
     load_classifier_params,
-    load_pretrained,
-    locate,
+    load_hf_tokenizer,
+    locate_model,
     read_classifier_config,
     read_decoder_config,
     read_json,
+    strip_trailing_padding,
     text_ids,
-    until_read,
+    to_conversation,
 )
 from jaxrl_lm.runtime import make_mesh, power_of_two, replicated, round_up, row_shards, sharding
 
@@ -103,11 +102,11 @@ def default_output(path: str | os.PathLike[str]) -> str:
 
 
 def _describe(path: str | os.PathLike[str]) -> Scoring | ClassifierConfig:
-    folder = locate(path, weights=False)
+    folder = locate_model(path, weights=False)
     if read_json(folder / "config.json").get("model_type") == "distilbert":
         return read_classifier_config(folder)
     scoring = read_decoder_config(folder).scoring
-    if scoring is None or scoring.task != REWARD:
+    if scoring is None or scoring.task != Scoring.REWARD:
         raise UserError(f"{path} is not a sequence classifier. Use one, such as the model of a reward_model run.")
     return scoring
 
@@ -124,21 +123,21 @@ class _Decoder:
         if not isinstance(prompt, str) and self._tokenizer.has_template:
             encode = functools.partial(conversation_ids, tokenizer_for(self._tokenizer, columns))
             limit = self._outputs.model.decoder.config.context_length
-            return ids_within(conversation(prompt, completion), encode, limit)
+            return encode_within(to_conversation(prompt, completion), encode, limit)
         before, after = plain(prompt, completion)
         text = (before if isinstance(prompt, str) else self._tokenizer.escape(before)) + self._tokenizer.escape(after)
         return text_ids(self._tokenizer, text, ended=len(self._scoring.labels) == 1)
 
     def logits(self, ids: Sequence[Sequence[int]], numbers: Sequence[int]) -> np.ndarray:
         limit, bos = self._outputs.model.decoder.config.context_length, self._tokenizer.bos_id
-        ids = [cut_prompt(until_read(x, self._scoring.pad_id), limit, bos) for x in ids]
+        ids = [cut_prompt(strip_trailing_padding(x, self._scoring.pad_id), limit, bos) for x in ids]
         return np.reshape(self._outputs([(x, [len(x) - 1]) for x in ids], numbers), (-1, len(self._scoring.labels)))
 
 
 class _Encoder:
     def __init__(self, path: str | os.PathLike[str], config: ClassifierConfig, mesh: Mesh) -> None:
-        folder, model = locate(path), DistilBert(config)
-        self._config, self._mesh, self._tokenizer = config, mesh, load_pretrained(folder)
+        folder, model = locate_model(path), DistilBert(config)
+        self._config, self._mesh, self._tokenizer = config, mesh, load_hf_tokenizer(folder)
         self._tokenizer.truncation_side = "left"  # The completion comes last, and must not be what is lost.
         self._params = place(load_classifier_params(folder, model), replicated(mesh))
         self._apply = jax.jit(model.apply)

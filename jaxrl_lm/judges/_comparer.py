@@ -9,10 +9,10 @@ from jax.sharding import Mesh
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.hosts import map_shared
 from jaxrl_lm.judges._reading import Groups, group_numbers, load_frozen, read
-from jaxrl_lm.models import Text, comparison_ids
+from jaxrl_lm.models import Text, encode_comparison
 
 
-class Comparer:
+class PairwiseJudge:
     """Asks which response is better, and gives `p(A) / (p(A) + p(B))`. A preference model knows its own rubric."""
 
     def __init__(self, path: str | os.PathLike[str], rubric: str | None = None, *, mesh: Mesh | None = None) -> None:
@@ -35,7 +35,7 @@ class Comparer:
     def _question(self, prompt: Text, first: Text, second: Text) -> tuple[list[int], list[int]]:
         limit = self._model.decoder.config.context_length
         try:
-            questions, answers, _ = comparison_ids(self._tokenizer, self._rubric, prompt, first, second, limit)
+            questions, answers, _ = encode_comparison(self._tokenizer, self._rubric, prompt, first, second, limit)
         except UserError as error:
             raise UserError(f"{self._path} cannot judge: {error}.") from error
         return questions[0], answers

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.hosts import map_shared
 from jaxrl_lm.judges._reading import Groups, group_numbers, load_frozen, read
-from jaxrl_lm.models import Text, before_follow_up, conversation, follow_up_ids, ids_within
+from jaxrl_lm.models import Text, before_follow_up, encode_within, follow_up_ids, to_conversation
 
 # What a pleased and a displeased user might say next. These lists are not the paper's.
 CATEGORIES = (
@@ -30,7 +30,7 @@ CATEGORIES = (
 )
 
 
-class FollowUps:
+class FollowUpReward:
     """The mean log-probability of positive follow-ups less that of negative ones, averaged over categories."""
 
     def __init__(
@@ -59,7 +59,7 @@ class FollowUps:
         tokenizer, paths = self._tokenizer, []
 
         def encode(texts: tuple[Text, Text]) -> list[int]:
-            return ids_within(conversation(*texts), functools.partial(before_follow_up, tokenizer), self._room)
+            return encode_within(to_conversation(*texts), functools.partial(before_follow_up, tokenizer), self._room)
 
         for context in map_shared(encode, list(zip(prompts, completions, strict=True))):
             paths += [([*context, *ids], range(len(context), len(context) + len(ids))) for ids in self._weights]

@@ -13,14 +13,14 @@ import numpy as np
 
 from jaxrl_lm.errors import UserError, describe_failure
 from jaxrl_lm.hosts import is_sharing
-from jaxrl_lm.judges._services import Services
+from jaxrl_lm.judges._services import RewardContext
 from jaxrl_lm.judges._shares import GROUP, start_share
 from jaxrl_lm.judges._texts import completion_text, prompt_text
 from jaxrl_lm.timeouts import TimeLimitExceeded, call_with_timeout, run_on_loop
 
 TRL_KEYWORDS = ("prompts", "completions", "completion_ids")
 TEXT_KEYWORDS = ("texts", "prompt_texts")
-STANDARD = (*TRL_KEYWORDS, *TEXT_KEYWORDS, "cut_off", "in_reasoning")
+REWARD_KEYWORDS = (*TRL_KEYWORDS, *TEXT_KEYWORDS, "cut_off", "in_reasoning")
 _SERVICES = ("trainer_state", "log_metric", "log_extra")
 
 
@@ -43,7 +43,7 @@ class RewardFunction:
         data: str = "the data",
         *,
         timeout: float | None = None,
-        given: Sequence[str] = STANDARD,
+        given: Sequence[str] = REWARD_KEYWORDS,
         on_mesh: bool = False,
     ) -> None:
         self._fn, self.name, self._timeout, self.on_mesh = fn, name, timeout, on_mesh
@@ -94,17 +94,17 @@ class RewardFunction:
         ]
         return inputs
 
-    def __call__(self, inputs: Mapping[str, list[Any]], services: Services | None = None) -> np.ndarray:
+    def __call__(self, inputs: Mapping[str, list[Any]], services: RewardContext | None = None) -> np.ndarray:
         """One float per completion, with NaN for a score that is missing."""
-        return self.numbers(self.start(inputs, services or Services())())
+        return self.numbers(self.start(inputs, services or RewardContext())())
 
-    def start(self, inputs: Mapping[str, list[Any]], services: Services) -> Callable[[], list[Any]]:
+    def start(self, inputs: Mapping[str, list[Any]], services: RewardContext) -> Callable[[], list[Any]]:
         """Calls the function, and gives a way to wait for its list. An async one runs on meanwhile."""
         if self.on_mesh or not is_sharing():
             return self._start(inputs, services)
         return start_share(self._start, inputs, services)
 
-    def _start(self, inputs: Mapping[str, list[Any]], services: Services) -> Callable[[], list[Any]]:
+    def _start(self, inputs: Mapping[str, list[Any]], services: RewardContext) -> Callable[[], list[Any]]:
         # Copies, so that a function which edits its arguments does not edit the data or the samples.
         keywords = {
             key: getattr(services, key) if key in _SERVICES else _copies(key, inputs[key])

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from jaxrl_lm.judges._function import TEXT_KEYWORDS, TRL_KEYWORDS, RewardFunction, Row
-from jaxrl_lm.judges._services import Services
+from jaxrl_lm.judges._services import RewardContext
 
-PAIRWISE = (*TRL_KEYWORDS, *TEXT_KEYWORDS, "opponents", "opponent_ids", "opponent_texts")
+PAIRWISE_KEYWORDS = (*TRL_KEYWORDS, *TEXT_KEYWORDS, "opponents", "opponent_ids", "opponent_texts")
 
 
 def compare(
@@ -17,7 +17,7 @@ def compare(
     rows: Sequence[Row],
     completions: Sequence[Sequence[Any]],
     ids: Sequence[Sequence[Sequence[int]]],
-    services: Services,
+    services: RewardContext,
 ) -> tuple[list[np.ndarray], np.ndarray]:
     """For each group the chance that i beats j, or NaN. Also every answer, for how often the first of two won.
 

@@ -10,9 +10,9 @@ import numpy as np
 from jaxrl_lm.answers import last_turn, opens_reasoning
 from jaxrl_lm.judges._function import RewardFunction
 from jaxrl_lm.judges._pairwise import compare, win_rates
-from jaxrl_lm.judges._services import Services
+from jaxrl_lm.judges._services import RewardContext
 from jaxrl_lm.judges._spans import check_spans, spread, token_bounds
-from jaxrl_lm.judges._texts import own_texts, until_last_reply
+from jaxrl_lm.judges._texts import assistant_texts, until_last_reply
 from jaxrl_lm.models import Text, Tokenizer
 from jaxrl_lm.runtime import Trajectory
 
@@ -20,7 +20,7 @@ FIRST_WINS = "first_wins"  # The metric that shows a pairwise judge's bias for t
 
 
 @dataclasses.dataclass(frozen=True)
-class Term:
+class RewardTerm:
     name: str  # Empty if it is not one of `reward.terms`.
     function: RewardFunction
     gives_spans: bool = False
@@ -42,7 +42,7 @@ class Response:
 
 
 @dataclasses.dataclass
-class Verdict:
+class Grade:
     """About one episode."""
 
     rewards: np.ndarray  # One per action. All are NaN if it has no score, and 0 if nothing gives scores.
@@ -57,10 +57,10 @@ class Verdict:
 
 
 @dataclasses.dataclass(frozen=True)
-class Panel:
+class Grader:
     tokenizer: Tokenizer
     stop_ids: tuple[int, ...]
-    terms: Sequence[Term] = ()  # In order of name.
+    terms: Sequence[RewardTerm] = ()  # In order of name.
     pairwise: RewardFunction | None = None  # In place of terms.
     answer: RewardFunction | None = None
 
@@ -76,9 +76,9 @@ class Panel:
     def functions(self) -> list[RewardFunction]:
         return [*(term.function for term in self.terms), *filter(None, (self.pairwise, self.answer))]
 
-    def assess(self, groups: Sequence[Sequence[Response]], services: Services | None = None) -> list[list[Verdict]]:
+    def grade(self, groups: Sequence[Sequence[Response]], services: RewardContext | None = None) -> list[list[Grade]]:
         """A verdict on each response of each group, in their order. No group may be empty."""
-        services = services or Services()
+        services = services or RewardContext()
         responses = [x for group in groups for x in group]
         if not responses:
             return []
@@ -93,7 +93,7 @@ class Panel:
             if not all(x.has_row for x in responses):
                 arguments = {key: x for key, x in arguments.items() if key not in function.offered_columns}
             if gives_spans:  # Offsets count through the messages with nothing between them.
-                arguments["texts"] = ["".join(own_texts(x)) for x in texts]
+                arguments["texts"] = ["".join(assistant_texts(x)) for x in texts]
             return function.start(arguments, services)
 
         started = [start(term.function, term.gives_spans) for term in self.terms]  # All first, so async ones overlap.
@@ -135,15 +135,15 @@ class Panel:
         ends_with_result = not isinstance(completion, str) and completion[-1]["role"] == "tool"
         return response.is_sampled and (not has_stopped or (ends_with_result and not trajectory.terminated))
 
-    def _combine(self, scores: Sequence[np.ndarray], length: int) -> Verdict:
+    def _combine(self, scores: Sequence[np.ndarray], length: int) -> Grade:
         """As in TRL, a term without a score adds nothing, and an episode has no score only if no term has."""
         pairs = list(zip(self.terms, scores, strict=True))
         given = [np.float32(term.weight) * x for term, x in pairs if not np.isnan(x[-1])]
         rewards = sum(given, _on_last(0 if given or not pairs else np.nan, length))
-        return Verdict(rewards, {term.name: float(x.sum()) for term, x in pairs if term.name})
+        return Grade(rewards, {term.name: float(x.sum()) for term, x in pairs if term.name})
 
     def _per_action(
-        self, term: Term, results: Sequence[Any], episodes: Sequence[Trajectory], texts: Sequence[Text]
+        self, term: RewardTerm, results: Sequence[Any], episodes: Sequence[Trajectory], texts: Sequence[Text]
     ) -> list[np.ndarray]:
         if not term.gives_spans:
             return [_on_last(x, len(e.actions)) for x, e in zip(term.function.numbers(results), episodes, strict=True)]
@@ -152,7 +152,10 @@ class Panel:
     def _spread(self, function: RewardFunction, spans: Any, episode: Trajectory, completion: Text) -> np.ndarray:
         if spans is None:
             return _on_last(np.nan, len(episode.actions))
-        text, (decoded, bounds) = "".join(own_texts(completion)), token_bounds(self.tokenizer, episode, self.stop_ids)
+        text, (decoded, bounds) = (
+            "".join(assistant_texts(completion)),
+            token_bounds(self.tokenizer, episode, self.stop_ids),
+        )
         if not text.startswith(decoded.rstrip("\ufffd")):
             raise function.error(
                 f"gives spans of {text!r:.60}, but its tokens spell {decoded!r:.60}, so they cannot be placed. "
@@ -173,7 +176,7 @@ def _on_last(score: float, length: int) -> np.ndarray:
     return rewards + 0  # Not -0.
 
 
-def _add_extras(verdicts: Sequence[Verdict], extras: Mapping[str, Sequence[Any]]) -> None:
+def _add_extras(verdicts: Sequence[Grade], extras: Mapping[str, Sequence[Any]]) -> None:
     for column, values in extras.items():
         for verdict, value in zip(verdicts, values if len(values) == len(verdicts) else (), strict=False):
             verdict.extras[column] = value

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.hosts import place
-from jaxrl_lm.models import Scoring, Text, load_body, locate, read_outputs
+from jaxrl_lm.models import Scoring, Text, load_backbone, locate_model, read_classifier_head
 from jaxrl_lm.runtime import (
     Model,
     Trajectory,
@@ -46,12 +46,12 @@ def members(numbers: Sequence[int]) -> list[list[int]]:
 def load_frozen(path: str | os.PathLike[str], mesh: Mesh | None) -> Model:
     """In float32 and without heads."""
     model = describe_model(path, mesh or make_mesh(), "float32")
-    model = scoring_as(model, model.decoder.config.scoring)
-    body = load_body(folder := locate(path), model.decoder.config, model.params)
+    model = with_scoring(model, model.decoder.config.scoring)
+    body = load_backbone(folder := locate_model(path), model.decoder.config, model.params)
     return model.with_params(merge_stored_adapter(folder, model, body))
 
 
-def scoring_as(model: Model, scoring: Scoring | None) -> Model:
+def with_scoring(model: Model, scoring: Scoring | None) -> Model:
     """The abstract model with the same body, for another task and without heads."""
     decoder = model.decoder.clone(config=model.decoder.config.scoring_as(scoring))
     return with_heads(dataclasses.replace(model, decoder=decoder, params=decoder.abstract_params()), ())
@@ -65,7 +65,7 @@ class Outputs:
         config = model.decoder.config
         assert config.classifier is not None
         self.scoring = config.classifier
-        weights, self._biases = read_outputs(locate(path), config.family, self.scoring, config.width)
+        weights, self._biases = read_classifier_head(locate_model(path), config.family, self.scoring, config.width)
         self._heads = [place({"value": {"weight": x}}, replicated(model.mesh)) for x in weights]
 
     def __call__(self, paths: Sequence[Path], numbers: Sequence[int]) -> list[np.ndarray]:

@@ -12,7 +12,7 @@ Dispatch = Callable[[Any, dict[str, Any]], Any]
 
 
 @dataclasses.dataclass
-class Progress:
+class TrainerProgress:
     """The fields of transformers' `TrainerState` that say how far a run is."""
 
     global_step: int = 0  # How many steps are done.
@@ -23,12 +23,12 @@ class Progress:
     is_local_process_zero: bool = True
 
 
-class Services:
+class RewardContext:
     """The arguments `trainer_state`, `log_metric` and `log_extra`, and what the functions have logged through them."""
 
-    def __init__(self, progress: Progress | None = None, dispatch: Dispatch | None = None) -> None:
+    def __init__(self, progress: TrainerProgress | None = None, dispatch: Dispatch | None = None) -> None:
         self.dispatch = dispatch or (lambda function, keywords: function.call(keywords))
-        self.trainer_state = dataclasses.replace(progress or Progress())
+        self.trainer_state = dataclasses.replace(progress or TrainerProgress())
         self.metrics: dict[str, list[float]] = collections.defaultdict(list)
         self.extras: dict[str, list[Any]] = {}
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxrl_lm.hosts import gather, own_share
-from jaxrl_lm.judges._services import Services
+from jaxrl_lm.judges._services import RewardContext
 
 GROUP = "<group>"  # The key of the input that tells one group's completions from the next.
 
@@ -14,11 +14,11 @@ Inputs = Mapping[str, list[Any]]
 Waiting = Callable[[], list[Any]]
 
 
-def start_share(start: Callable[[Inputs, Services], Waiting], inputs: Inputs, services: Services) -> Waiting:
+def start_share(start: Callable[[Inputs, RewardContext], Waiting], inputs: Inputs, services: RewardContext) -> Waiting:
     """Starts on this host's groups, and gives a way to wait for the results of all."""
     groups = inputs[GROUP]
     bounds = [*(i for i, x in enumerate(groups) if i == 0 or x != groups[i - 1]), len(groups)]
-    share, own = own_share(len(bounds) - 1), Services(services.trainer_state)
+    share, own = own_share(len(bounds) - 1), RewardContext(services.trainer_state)
     own.trainer_state.is_world_process_zero = jax.process_index() == 0
     waiting: list[Waiting] = []
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_lm.models import Tokenizer, shared_length
+from jaxrl_lm.models import Tokenizer, common_prefix_length
 from jaxrl_lm.runtime import Trajectory
 
 _LONGEST_RUN = 16  # Of tokens that each end inside a character.
@@ -25,7 +25,7 @@ def token_bounds(tokenizer: Tokenizer, episode: Trajectory, stop_ids: Sequence[i
             if piece.endswith("\ufffd") and t < len(ids) and t - first < _LONGEST_RUN:
                 continue
             for token, (before, after) in zip(ids[first:t], itertools.pairwise(decoded), strict=True):
-                start, end = shared_length(before, piece), min(len(after), len(piece))
+                start, end = common_prefix_length(before, piece), min(len(after), len(piece))
                 end = end if tokenizer.decode([token], ()) else start  # It may stand inside a character.
                 bounds.append((len(text) + start, len(text) + end))
             text, first, decoded = text + piece, t, [""]

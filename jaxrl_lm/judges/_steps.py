@@ -10,13 +10,13 @@ from jaxrl_lm.data import cut_prompt, encode_steps
 from jaxrl_lm.hosts import map_shared
 from jaxrl_lm.judges._labels import choose_label
 from jaxrl_lm.judges._reading import Groups, Outputs, Path, group_numbers
-from jaxrl_lm.judges._texts import own_texts
-from jaxrl_lm.models import NoRoomError, Text, ids_within
+from jaxrl_lm.judges._texts import assistant_texts
+from jaxrl_lm.models import Text, TooLongError, encode_within
 
-LOWEST = "lowest_probability"
+LOWEST_PROBABILITY = "lowest_probability"
 
 
-class StepScorer:
+class ProcessRewardModel:
     """A function for `reward.spans`: an empty span at the end of each step. Of two labels, the second is scored.
 
     With the output `lowest_probability`, each step gets the change in the lowest probability so far. The rewards then
@@ -35,7 +35,7 @@ class StepScorer:
         self._outputs = Outputs(path, mesh)
         self._tokenizer, scoring = self._outputs.model.tokenizer, self._outputs.scoring
         label = scoring.labels[1] if label is None and len(scoring.labels) == 2 else label
-        self._is_lowest = output == LOWEST
+        self._is_lowest = output == LOWEST_PROBABILITY
         per_step = "probability" if self._is_lowest else output
         self._label = choose_label(path, scoring.labels, scoring.exclusive, label, per_step)
         self._joiner = scoring.step_separator or step_separator or "\n"  # What the model was trained to read.
@@ -48,7 +48,7 @@ class StepScorer:
 
         A completion without text, or one that alone is longer than the model's context, has no score.
         """
-        steps = [split_steps(own_texts(x), self._separator) for x in completions]
+        steps = [split_steps(assistant_texts(x), self._separator) for x in completions]
         found = map_shared(lambda i: self._path(prompts[i], list(steps[i].values())), range(len(steps)))
         paths = {i: x for i, x in enumerate(found) if x}
         numbers = group_numbers(prompts, groups)
@@ -73,8 +73,8 @@ class StepScorer:
             start = cut_prompt(tokenizer.encode_prompt(prompt), room, tokenizer.bos_id)
         else:
             try:
-                start = ids_within(prompt, tokenizer.encode_prompt, room)
-            except NoRoomError:
+                start = encode_within(prompt, tokenizer.encode_prompt, room)
+            except TooLongError:
                 return None
         return [*start, *ids], list({turn: len(start) + i for i, turn in enumerate(turns) if turn >= 0}.values())
 

@@ -3,7 +3,7 @@
 from jaxrl_lm.models import Text, is_prefill, message_text
 
 
-def own_texts(completion: Text) -> list[str]:
+def assistant_texts(completion: Text) -> list[str]:
     if isinstance(completion, str):
         return [completion]
     return [message.get("content") or "" for message in completion if message["role"] == "assistant"]

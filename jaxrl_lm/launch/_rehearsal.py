@@ -19,7 +19,7 @@ from jaxrl_lm.config import MODEL, MODEL_OPTIONS, find_key, flatten, load_functi
 from jaxrl_lm.errors import UserError, summarize
 from jaxrl_lm.launch._room import Downloads
 from jaxrl_lm.launch._travel import Luggage, load_config, references
-from jaxrl_lm.models import PREFERENCE, download_size
+from jaxrl_lm.models import Scoring, download_size
 from jaxrl_lm.training import build_streams, make_plan, mesh_as_given, use_of_model
 
 _MISTAKE = 3  # The exit status that says that the answer is a message for the user.
@@ -100,7 +100,7 @@ def _spare_reward_models(config: ConfigDict) -> None:
             section, use = config.reward.terms[term] if term else config.reward, use_of_model(term, settings)
             for key in settings.keys() - {"weight"}:
                 section[key] = MODEL_OPTIONS[key].default if key in MODEL_OPTIONS else None
-            section["pairwise" if use == PREFERENCE else "fn"] = _unscored
+            section["pairwise" if use == Scoring.PREFERENCE else "fn"] = _unscored
 
 
 if __name__ == "__main__":

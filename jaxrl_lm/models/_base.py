@@ -10,28 +10,28 @@ from pathlib import Path
 from typing import Self
 
 from jaxrl_lm.errors import TemporaryError, UserError
-from jaxrl_lm.models._hub import base_of_adapter, is_on_hub, locate, read_json
+from jaxrl_lm.models._hub import base_of_adapter, is_on_hub, locate_model, read_json
 from jaxrl_lm.models._overlay import ADAPTER_CONFIG
 from jaxrl_lm.models._revisions import is_commit, split_revision
 from jaxrl_lm.models._tensors import weight_files
 
 
-def base_name(path: str | os.PathLike[str]) -> str:
+def base_model_name(path: str | os.PathLike[str]) -> str:
     """The hub name or absolute path of the model at `path` or, if that is an adapter, of its base."""
-    file = locate(path, weights=False) / ADAPTER_CONFIG
+    file = locate_model(path, weights=False) / ADAPTER_CONFIG
     name = base_of_adapter(read_json(file)) if file.is_file() else os.fspath(path)
     return str(folder.resolve()) if (folder := Path(name).expanduser()).is_dir() else name
 
 
 @dataclasses.dataclass(frozen=True)
-class Base:
+class BaseModel:
     name: str
     digest: str  # Of its config and of every byte of its weights.
     revision: str | None = dataclasses.field(default=None, compare=False)  # Its commit, if it is on the hub.
 
     @classmethod
     def at(cls, name: str) -> Self:
-        folder = locate(name)
+        folder = locate_model(name)
         with concurrent.futures.ThreadPoolExecutor() as pool:
             parts = list(pool.map(lambda x: _digest(x, _state(x)), weight_files(folder)))
         described = json.dumps([read_json(folder / "config.json"), parts], sort_keys=True)
@@ -56,7 +56,7 @@ class Base:
                 f"The weights or the config of {self.name} are not those on which the adapter was trained. Put the "
                 "original base model back there, or a link to it."
             )
-        return locate(source)
+        return locate_model(source)
 
 
 def _state(file: Path) -> tuple[int, ...]:

@@ -16,34 +16,41 @@ from flax.traverse_util import flatten_dict
 
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.hosts import fetch, on_leader, on_leader_with
-from jaxrl_lm.models._base import Base
+from jaxrl_lm.models._base import BaseModel
 from jaxrl_lm.models._config import DecoderConfig
 from jaxrl_lm.models._decoder import Params
 from jaxrl_lm.models._families import FAMILIES, text_part
-from jaxrl_lm.models._head_meanings import Meanings, write_meanings
+from jaxrl_lm.models._head_meanings import HeadInfos, write_head_info
 from jaxrl_lm.models._heads import save_heads
 from jaxrl_lm.models._hub import read_json
 from jaxrl_lm.models._layers import LORA_A, LORA_B, LORA_LINK
 from jaxrl_lm.models._lora import (
     Lora,
-    adapter_in,
-    base_of,
-    factors_of,
+    base_params,
+    find_lora,
     is_named,
     linear_layers,
+    lora_factors,
     short_name,
     without_adapter,
 )
 from jaxrl_lm.models._overlay import ADAPTER_CONFIG, ADAPTER_WEIGHTS, VERSION, WRAPPER
 from jaxrl_lm.models._peft import tensor_names, within_multimodal
-from jaxrl_lm.models._scoring import PROCESS, REWARD, SECTION, as_tensors, head_name, write_scoring
+from jaxrl_lm.models._scoring import SECTION, Scoring, as_tensors, head_name, write_scoring
 from jaxrl_lm.models._shards import Tensor, drafted, write_shards
 from jaxrl_lm.models._tensors import to_host, write_file
 from jaxrl_lm.models._tokenizer_files import write_native
-from jaxrl_lm.models._weights import Part, copy_description, open_body, stored_parts, stored_place, write_stop_ids
+from jaxrl_lm.models._weights import (
+    Part,
+    copy_config_and_tokenizer,
+    open_body,
+    stored_parts,
+    stored_place,
+    write_stop_ids,
+)
 
 EXPORT_DTYPES = ("float32", "bfloat16", "float16", "auto")  # The last is the model's own.
-_TASKS = {REWARD: "SEQ_CLS", PROCESS: "TOKEN_CLS"}
+_TASKS = {Scoring.REWARD: "SEQ_CLS", Scoring.PROCESS: "TOKEN_CLS"}
 
 
 def save_merged(
@@ -51,8 +58,8 @@ def save_merged(
     source: Path,
     config: DecoderConfig,
     params: Params,
-    base: Base | None,
-    meanings: Meanings,
+    base: BaseModel | None,
+    meanings: HeadInfos,
     dtype: str = "float32",
 ) -> None:
     """Writes a folder that transformers loads, with any adapter added tensor by tensor. All hosts call this together.
@@ -83,10 +90,10 @@ def _own_dtype(source: Path) -> str:
 
 
 def _describe(
-    folder: Path, source: Path, config: DecoderConfig, heads: Params | None, meanings: Meanings, dtype: str
+    folder: Path, source: Path, config: DecoderConfig, heads: Params | None, meanings: HeadInfos, dtype: str
 ) -> None:
     """Makes `folder`, with all of a model but its weights."""
-    copy_description(source, folder)
+    copy_config_and_tokenizer(source, folder)
     write_native(folder)
     hf = {key: x for key, x in text_part(read_json(source / "config.json")).items() if key not in ("auto_map", SECTION)}
     hf |= {"architectures": [FAMILIES[config.family].language_model], "dtype": dtype, "torch_dtype": dtype}
@@ -97,12 +104,12 @@ def _describe(
         write_stop_ids(folder)
     if heads is not None:
         save_heads(folder, heads)
-    write_meanings(folder, meanings)
+    write_head_info(folder, meanings)
 
 
-def _merged_tensors(config: DecoderConfig, params: Params, base: Base | None, dtype: str) -> dict[str, Tensor]:
+def _merged_tensors(config: DecoderConfig, params: Params, base: BaseModel | None, dtype: str) -> dict[str, Tensor]:
     """An adapter is added in float32, so that a weight is rounded once."""
-    factors = jax.tree.map(to_host, fetch(factors_of(params)))
+    factors = jax.tree.map(to_host, fetch(lora_factors(params)))
     open_base = functools.cache(lambda: _from_files(base, config, params) if base else None)
 
     def merged(part: Part, weight: np.ndarray) -> np.ndarray:
@@ -134,19 +141,19 @@ def _rounded(name: str, tensor: np.ndarray, dtype: str) -> np.ndarray:
     return tensor.astype(jnp.dtype(dtype), copy=False)
 
 
-def holds_base(config: DecoderConfig, params: Params, base: Base) -> bool:
+def matches_base(config: DecoderConfig, params: Params, base: BaseModel) -> bool:
     """Whether the frozen leaves of `params` are still those of `base`, apart from rounding to their dtypes."""
     stored = _from_files(base, config, params)
     return all(
         np.array_equal(to_host(stored(path, x, layer).astype(x.dtype)), to_host(x if layer is None else x[layer]))
-        for path, x in flatten_dict(base_of(params)).items()
+        for path, x in flatten_dict(base_params(params)).items()
         for layer in (range(len(x)) if path[0] == "layers" else [None])
     )
 
 
-def _from_files(base: Base, config: DecoderConfig, params: Params) -> Callable[..., np.ndarray]:
+def _from_files(base: BaseModel, config: DecoderConfig, params: Params) -> Callable[..., np.ndarray]:
     """A function that reads from the base's files one layer of a stacked parameter, or the whole of another."""
-    read = open_body(base.folder(), config, base_of(params))
+    read = open_body(base.folder(), config, base_params(params))
 
     def take(path: tuple[str, ...], array: Any, layer: int | None) -> np.ndarray:
         index = (slice(None),) * array.ndim
@@ -156,15 +163,15 @@ def _from_files(base: Base, config: DecoderConfig, params: Params) -> Callable[.
 
 
 def save_adapter(
-    target: Path, source: Path, config: DecoderConfig, params: Params, base: Base, meanings: Meanings
+    target: Path, source: Path, config: DecoderConfig, params: Params, base: BaseModel, meanings: HeadInfos
 ) -> None:
     """Writes the adapter and the heads of `params` as a folder that PEFT loads, with the tokenizer of `source`."""
     if Path(base.name).is_dir():  # The base is not needed, but PEFT would take whatever lies in its place.
         base.folder()
-    lora, is_multimodal = adapter_in(params), "text_config" in read_json(source / "config.json")
+    lora, is_multimodal = find_lora(params), "text_config" in read_json(source / "config.json")
     assert lora is not None
     pieces: dict[str, dict[int, np.ndarray]] = {}
-    for path, x in flatten_dict(factors_of(params)).items():
+    for path, x in flatten_dict(lora_factors(params)).items():
         part = stored_place(config, (*path[:-1], "kernel")).part
         for name, factor in zip(tensor_names(config, path), to_host(x), strict=True):
             pieces.setdefault(within_multimodal(name) if is_multimodal else name, {})[part] = factor.T
@@ -183,7 +190,7 @@ def save_adapter(
         "inference_mode": True,
     }
     partial = target.with_name(f".{target.name}.partial")
-    copy_description(source, partial)
+    copy_config_and_tokenizer(source, partial)
     write_native(partial)
     metadata = {"format": "pt", "format_version": VERSION, "base": base.name, "base_digest": base.digest}
     if config.scoring:
@@ -193,7 +200,7 @@ def save_adapter(
         peft |= {"task_type": _TASKS[scoring.task], "modules_to_save": [head_name(config.family, scoring)]}
     elif "heads" in params:
         save_heads(partial, params["heads"])
-    write_meanings(partial, meanings)
+    write_head_info(partial, meanings)
     if not config.classifier:
         write_stop_ids(partial, always_generation_config=True)
     (partial / "config.json").unlink()  # With it, transformers would look for a whole model here.

@@ -16,7 +16,7 @@ from jaxrl_lm.hosts import place
 from jaxrl_lm.models._config import DecoderConfig, read_decoder_config
 from jaxrl_lm.models._decoder import Params
 from jaxrl_lm.models._precision import einsum
-from jaxrl_lm.models._scoring import REWARD, as_value_head, has_one_score, read_outputs
+from jaxrl_lm.models._scoring import Scoring, as_value_head, has_one_score, read_classifier_head
 from jaxrl_lm.models._tensors import Tensors, to_host, write_file
 
 Q_HEADS = ("q", "q2")
@@ -28,7 +28,9 @@ _VERSION = "1"
 def new_head(config: DecoderConfig, name: str, seed: int = 0) -> Params:
     """A value head starts at 0. Q heads start near it but apart, or twins would stay equal for good."""
     if name not in Q_HEADS:
-        has_bias = not (config.scoring and config.scoring.task == REWARD)  # A sequence classifier cannot store one.
+        has_bias = not (
+            config.scoring and config.scoring.task == Scoring.REWARD
+        )  # A sequence classifier cannot store one.
         return {"weight": jnp.zeros(config.width)} | ({"bias": jnp.zeros(())} if has_bias else {})
     key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
     matrix = jax.random.normal(key, (config.vocab_size, config.width)) * 0.01 / config.width**0.5
@@ -70,7 +72,7 @@ def _read(folder: Path, abstract: Params) -> Params:
     if not (folder / FILE).is_file():
         config = read_decoder_config(folder)
         assert config.scoring is not None
-        head = as_value_head(*read_outputs(folder, config.family, config.scoring, config.width))
+        head = as_value_head(*read_classifier_head(folder, config.family, config.scoring, config.width))
         return {x: {key: place(head[key], leaf.sharding) for key, leaf in abstract[x].items()} for x in abstract}
     tensors = Tensors(folder, "", [folder / FILE])
 

@@ -16,10 +16,10 @@ from huggingface_hub.utils import tqdm
 from jaxrl_lm.errors import TemporaryError, UserError, summarize
 from jaxrl_lm.files import as_path, is_remote, list_files, local_copy
 from jaxrl_lm.models._overlay import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, adapted_config, linked_folder
-from jaxrl_lm.models._revisions import pin, retrying, split_revision
+from jaxrl_lm.models._revisions import pin, retry_hub_request, split_revision
 
 # Everything but the weights. Pickles and Python files are never fetched.
-DESCRIPTION_FILES = (
+CONFIG_AND_TOKENIZER_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -36,7 +36,7 @@ DESCRIPTION_FILES = (
 _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", *ADAPTER_FILES)
 
 
-def locate(name: str | os.PathLike[str], *, weights: bool = True) -> Path:
+def locate_model(name: str | os.PathLike[str], *, weights: bool = True) -> Path:
     """The folder of the model `name`, downloaded if need be. Without `weights`, only its small files are fetched.
 
     For a PEFT adapter, that is a folder of links to its files and to those of its base. A name on the hub may end in
@@ -61,7 +61,7 @@ def locate(name: str | os.PathLike[str], *, weights: bool = True) -> Path:
         raise UserError(f"The base of the adapter {name} cannot be used. {error} {fix}") from error
     if (hf := read_json(folder / "config.json")).get("model_type") == "distilbert":
         raise UserError(f"{name} adapts a DistilBERT, which takes no adapter here. Merge it into its base with PEFT.")
-    return linked_folder(path, folder, DESCRIPTION_FILES, adapted_config(path, peft.get("task_type"), hf))
+    return linked_folder(path, folder, CONFIG_AND_TOKENIZER_FILES, adapted_config(path, peft.get("task_type"), hf))
 
 
 def base_of_adapter(peft: Mapping[str, Any]) -> Any:
@@ -83,15 +83,15 @@ def download_size(name: str | os.PathLike[str]) -> int:
         repository, revision = split_revision(os.fspath(name))
         api = huggingface_hub.HfApi()
         with _explained(name):
-            entries = retrying(lambda: list(api.list_repo_tree(repository, revision=revision)), repository)
+            entries = retry_hub_request(lambda: list(api.list_repo_tree(repository, revision=revision)), repository)
         sizes = {x.path: x.size for x in entries if isinstance(x, huggingface_hub.hf_api.RepoFile)}
     own = sum(size for file, size in sizes.items() if any(fnmatch.fnmatchcase(file, x) for x in _WEIGHT_FILES))
-    adapter = locate(name, weights=False) / ADAPTER_CONFIG
+    adapter = locate_model(name, weights=False) / ADAPTER_CONFIG
     return own + (download_size(base_of_adapter(read_json(adapter))) if adapter.is_file() else 0)
 
 
 def _fetch(name: str | os.PathLike[str], weights: bool) -> Path:
-    patterns = [*DESCRIPTION_FILES, ADAPTER_CONFIG, *(_WEIGHT_FILES if weights else ())]
+    patterns = [*CONFIG_AND_TOKENIZER_FILES, ADAPTER_CONFIG, *(_WEIGHT_FILES if weights else ())]
     path = local_copy(as_path(name), patterns)
     if not path.is_dir():
         with _explained(name):
@@ -125,7 +125,7 @@ def _download(repository: str, revision: str | None, patterns: tuple[str, ...]) 
             repository, revision=revision, allow_patterns=list(patterns), tqdm_class=_LateBar
         )
 
-    return Path(retrying(request, repository))
+    return Path(retry_hub_request(request, repository))
 
 
 class _LateBar(tqdm):

@@ -74,7 +74,7 @@ def _named_layers(modules: Mapping[str, str], given: str | Sequence[str], prefix
     return tuple(name for name, x in modules.items() if is_named(x, targets))
 
 
-def show_lora(config: DecoderConfig, abstract: Params, lora: Lora, prefix: str) -> str:
+def describe_lora(config: DecoderConfig, abstract: Params, lora: Lora, prefix: str) -> str:
     """The settings that ask for this adapter, each name after `prefix`."""
     modules = linear_layers(config, abstract)
     targets = ",".join(sorted({short_name(modules[x][0]) for x in lora.layers}))
@@ -90,44 +90,44 @@ def add_adapter(config: DecoderConfig, abstract: Params, lora: Lora) -> Params:
         shapes = {LORA_B: (lora.rank, outputs)} | ({LORA_A: (inputs, lora.rank)} if owner == name else {})
         factors = {key: jax.ShapeDtypeStruct((blocks, *shape), jnp.float32) for key, shape in shapes.items()}
         added[name] = factors | {LORA_LINK: Link(float(lora.alpha), owner)}
-    return overlay(abstract, {"layers": added})
+    return combine_params(abstract, {"layers": added})
 
 
-def adapter_in(params: Params) -> Lora | None:
+def find_lora(params: Params) -> Lora | None:
     """The settings of the adapter that `params` hold."""
     adapted = {name: x for name, x in sorted(params.get("layers", {}).items()) if LORA_LINK in x}
     first = next(iter(adapted.values()), None)
     return first and Lora(first[LORA_B].shape[1], first[LORA_LINK].alpha, tuple(adapted))
 
 
-def factors_of(params: Params) -> Params:
+def lora_factors(params: Params) -> Params:
     return unflatten_dict({path: x for path, x in flatten_dict(params).items() if path[-1] in (LORA_A, LORA_B)})
 
 
-def additions_of(params: Params) -> Params:
+def adapter_and_heads(params: Params) -> Params:
     """What a model adds to its base: the adapter's factors and the heads."""
-    return factors_of(params) | ({"heads": params["heads"]} if "heads" in params else {})
+    return lora_factors(params) | ({"heads": params["heads"]} if "heads" in params else {})
 
 
 def without_adapter(params: Params) -> Params:
     return unflatten_dict({p: x for p, x in flatten_dict(params).items() if p[-1] not in (LORA_A, LORA_B, LORA_LINK)})
 
 
-def base_of(params: Params) -> Params:
+def base_params(params: Params) -> Params:
     return {key: x for key, x in without_adapter(params).items() if key != "heads"}
 
 
-def trainable(params: Params) -> Params:
+def trainable_params(params: Params) -> Params:
     """The leaves that training changes: all of them, unless there is an adapter."""
-    return additions_of(params) if adapter_in(params) else params
+    return adapter_and_heads(params) if find_lora(params) else params
 
 
-def overlay(params: Params, *parts: Params) -> Params:
+def combine_params(params: Params, *parts: Params) -> Params:
     """`params` with the leaves of `parts` put in. No array is copied."""
     return unflatten_dict({path: x for tree in (params, *parts) for path, x in flatten_dict(tree).items()})
 
 
-def new_factors(abstract: Params, seed: int) -> Params:
+def init_lora_factors(abstract: Params, seed: int) -> Params:
     """B is 0, so the model starts as its base. A is uniform within `in ** -0.5`, as in PEFT, on any mesh alike."""
 
     def new(path: tuple[str, ...], x: Any) -> jax.Array:
@@ -135,19 +135,19 @@ def new_factors(abstract: Params, seed: int) -> Params:
         draw = functools.partial(jax.random.uniform, key, minval=-1.0) if path[-1] == LORA_A else jnp.zeros
         return draw(x.shape, x.dtype) * x.shape[1] ** -0.5
 
-    leaves = flatten_dict(factors_of(abstract))
+    leaves = flatten_dict(lora_factors(abstract))
     layout = {path: x.sharding for path, x in leaves.items()}
     return unflatten_dict(jax.jit(lambda: {path: new(path, x) for path, x in leaves.items()}, out_shardings=layout)())
 
 
-def merge(params: Params) -> Params:
+def merge_adapter(params: Params) -> Params:
     """Float32 parameters with their adapter added into the kernels, which are used up."""
     layers, merged = params["layers"], {}
     for name, layer in layers.items():
         if link := layer.get(LORA_LINK):
             add = jax.jit(_add_product, donate_argnums=0, out_shardings=layer["kernel"].sharding)
             merged[name] = {"kernel": add(layer["kernel"], layers[link.owner][LORA_A], layer[LORA_B], link.alpha)}
-    return overlay(without_adapter(params), {"layers": merged})
+    return combine_params(without_adapter(params), {"layers": merged})
 
 
 def _add_product(kernel: jax.Array, a: jax.Array, b: jax.Array, alpha: float) -> jax.Array:

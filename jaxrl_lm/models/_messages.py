@@ -47,7 +47,7 @@ MESSAGE_KEYS = {"role", "content", "from", "value", "tool_calls", "function_call
 MESSAGE_KEYS |= {*_REASONING, *_TRAINED}
 
 
-def normal_form(messages: Sequence[Any], name: str = "the conversation") -> Messages:
+def normalize_messages(messages: Sequence[Any], name: str = "the conversation") -> Messages:
     """New messages in the normal form. Those that are in it already come back equal."""
     found: Messages = []
     for number, given in enumerate(messages, 1):
@@ -60,7 +60,7 @@ def normal_form(messages: Sequence[Any], name: str = "the conversation") -> Mess
     return found
 
 
-def without_marks(message: Message) -> Message:
+def without_training_flags(message: Message) -> Message:
     """The message without the keys that say whether it is trained."""
     return {key: value for key, value in message.items() if key not in _TRAINED}
 
@@ -75,10 +75,12 @@ def is_prefill(prompt: Text) -> bool:
     return not isinstance(prompt, str) and bool(prompt) and prompt[-1]["role"] == "assistant"
 
 
-def conversation(prompt: Text, response: Text) -> Messages:
+def to_conversation(prompt: Text, response: Text) -> Messages:
     """A prompt and its response as one list of messages. A prefill and what continues it are one message."""
-    prompt = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else normal_form(prompt)
-    response = [{"role": "assistant", "content": response}] if isinstance(response, str) else normal_form(response)
+    prompt = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else normalize_messages(prompt)
+    response = (
+        [{"role": "assistant", "content": response}] if isinstance(response, str) else normalize_messages(response)
+    )
     if not (is_prefill(prompt) and response and response[0]["role"] == "assistant"):
         return [*prompt, *response]
     opening, rest = prompt[-1], response[0]
@@ -97,7 +99,7 @@ def strings(value: Any) -> Iterator[str]:
             yield from strings(item)
 
 
-def from_json(value: Any, name: str) -> Any:
+def parse_json_field(value: Any, name: str) -> Any:
     """The value that a string spells in JSON. A blank string is None, and any other value stays as it is."""
     if not isinstance(value, str):
         return value
@@ -214,7 +216,9 @@ def _part(part: Any, role: str, name: str) -> tuple[str, bool]:
 
 def _take_calls(message: Message, name: str) -> list[dict[str, Any]]:
     """Removes the calls from the message, in either of OpenAI's spellings, and returns them."""
-    given = [from_json(message.pop(key, None), f"the calls of {name}") for key in ("tool_calls", "function_call")]
+    given = [
+        parse_json_field(message.pop(key, None), f"the calls of {name}") for key in ("tool_calls", "function_call")
+    ]
     lists = [[_call(call, name) for call in (x if isinstance(x, list) else [x])] for x in given if x]
     if len(lists) == 2 and [call["function"] for call in lists[0]] != [call["function"] for call in lists[1]]:
         raise UserError(f"{name} has 'tool_calls' and a different 'function_call'. Remove one of the two")
@@ -222,12 +226,14 @@ def _take_calls(message: Message, name: str) -> list[dict[str, Any]]:
 
 
 def _call(given: Any, name: str) -> dict[str, Any]:
-    call = from_json(given, f"a call in {name}")
+    call = parse_json_field(given, f"a call in {name}")
     function = call.get("function") or call if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str) or not function["name"]:
         raise UserError(f"a call in {name} needs the name of its function, but is {given!r:.40}")
     of_call = f"the arguments of {function['name']!r:.40} in {name}"
-    arguments = from_json(next((function[key] for key in _ARGUMENTS if function.get(key) is not None), None), of_call)
+    arguments = parse_json_field(
+        next((function[key] for key in _ARGUMENTS if function.get(key) is not None), None), of_call
+    )
     if arguments is not None and not isinstance(arguments, Mapping):
         raise UserError(f"{of_call} must be a JSON object, not {arguments!r:.40}")
     identity = {"id": call["id"]} if call.get("id") is not None else {}

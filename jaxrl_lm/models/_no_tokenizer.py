@@ -5,7 +5,7 @@ import types
 from jaxrl_lm.models._tokenizer import Tokenizer
 
 
-class NoTokenizer(Tokenizer):
+class PlaceholderTokenizer(Tokenizer):
     """It suits every model, has one stop token, and can neither encode nor decode."""
 
     def __init__(self) -> None:

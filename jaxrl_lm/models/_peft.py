@@ -10,12 +10,12 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxrl_lm.errors import UserError
-from jaxrl_lm.models._base import Base
+from jaxrl_lm.models._base import BaseModel
 from jaxrl_lm.models._config import DecoderConfig, require
 from jaxrl_lm.models._decoder import Params
 from jaxrl_lm.models._hub import read_json
 from jaxrl_lm.models._layers import LORA_A
-from jaxrl_lm.models._lora import Lora, factors_of, is_named, linear_layers
+from jaxrl_lm.models._lora import Lora, is_named, linear_layers, lora_factors
 from jaxrl_lm.models._names import PREFIXES, UNUSED
 from jaxrl_lm.models._overlay import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WRAPPER, read_header
 from jaxrl_lm.models._scoring import head_name
@@ -81,11 +81,11 @@ def tensor_names(config: DecoderConfig, path: tuple[str, ...]) -> list[str]:
     return [x.removesuffix("weight") + ending for x in stored_place(config, (*path[:-1], "kernel")).names]
 
 
-def load_factors(folder: Path, config: DecoderConfig, abstract: Params) -> Params:
+def load_lora_factors(folder: Path, config: DecoderConfig, abstract: Params) -> Params:
     """The factors that `abstract` has, with its shardings."""
     file = (folder / ADAPTER_WEIGHTS).resolve()
     tensors, factors, used = Tensors(file.parent, re.escape(WRAPPER) + PREFIXES, [file]), {}, set()
-    for path, leaf in flatten_dict(factors_of(abstract)).items():
+    for path, leaf in flatten_dict(lora_factors(abstract)).items():
         place, (_, rows, columns) = stored_place(config, (*path[:-1], "kernel")), leaf.shape
         part, parts = (0, 1) if path[-1] == LORA_A else (place.part, place.parts)
         names = [re.sub(f"^{PREFIXES}", "", x) for x in tensor_names(config, path)]
@@ -109,4 +109,4 @@ def _check_base(file: Path, peft: Mapping[str, Any]) -> None:
     """An adapter from here knows its base. Whoever names another in adapter_config.json means to."""
     metadata, name = read_header(file)[0], peft["base_model_name_or_path"]
     if "base_digest" in metadata and metadata.get("base") == name:
-        Base(name, metadata["base_digest"], peft.get("revision")).folder()
+        BaseModel(name, metadata["base_digest"], peft.get("revision")).folder()

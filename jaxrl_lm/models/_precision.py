@@ -26,7 +26,7 @@ def einsum(equation: str, a: jax.Array, b: jax.Array, dtype: Any) -> jax.Array:
 
 
 @jax.custom_jvp
-def standing_for(rounded: jax.Array, x: jax.Array) -> jax.Array:
+def straight_through(rounded: jax.Array, x: jax.Array) -> jax.Array:
     """The values of `rounded`, a copy of `x` in the compute dtype, with the dtype and the gradient of `x`.
 
     A product rounds them again, so the compiler gives it `rounded` itself, and the gradient is still summed in float32.
@@ -34,7 +34,7 @@ def standing_for(rounded: jax.Array, x: jax.Array) -> jax.Array:
     return rounded.astype(x.dtype)
 
 
-standing_for.defjvp(lambda inputs, tangents: (standing_for(*inputs), tangents[1]))
+straight_through.defjvp(lambda inputs, tangents: (straight_through(*inputs), tangents[1]))
 
 
 @functools.cache

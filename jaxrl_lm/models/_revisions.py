@@ -20,7 +20,7 @@ _PINS: list[dict[str, str]] = []  # Not a context variable, since reward functio
 
 
 @contextlib.contextmanager
-def pinned(commits: Mapping[str, str]) -> Iterator[dict[str, str]]:
+def pin_revisions(commits: Mapping[str, str]) -> Iterator[dict[str, str]]:
     """Within this, each name on the hub stands for one commit: the given one, or else the first that is read.
 
     Yields the commits by name, which grow as repositories are read.
@@ -61,14 +61,16 @@ def dataset_revision(repository: str, revision: str | None) -> str | None:
     name = dataset_key(repository, revision)
     if name not in pinned_commits():
         try:
-            info = retrying(lambda: huggingface_hub.HfApi().dataset_info(repository, revision=revision), repository)
+            info = retry_hub_request(
+                lambda: huggingface_hub.HfApi().dataset_info(repository, revision=revision), repository
+            )
         except Exception:  # The reader may have the data set in its cache. If not, its own error says more.
             return revision
         pin(name, info.sha or "")
     return pinned_commits().get(name, revision)
 
 
-def retrying(request: Callable[[], T], name: str) -> T:
+def retry_hub_request(request: Callable[[], T], name: str) -> T:
     """The result of `request`, which is repeated while the hub is busy or out of reach. Other errors pass through."""
     tries = 0
     while True:

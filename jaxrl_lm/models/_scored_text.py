@@ -6,7 +6,7 @@ from typing import Any
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models._adapting import with_reasoning_as_text
 from jaxrl_lm.models._chat import render_conversation
-from jaxrl_lm.models._messages import Message, Messages, Text, conversation, is_prefill, normal_form
+from jaxrl_lm.models._messages import Message, Messages, Text, is_prefill, normalize_messages, to_conversation
 from jaxrl_lm.models._shortening import without_early_turns, without_middle, without_middles
 from jaxrl_lm.models._tokenizer import Tokenizer
 from jaxrl_lm.models._tool_text import with_calls_as_text
@@ -14,11 +14,11 @@ from jaxrl_lm.models._tool_text import with_calls_as_text
 _PLACE = "\ufdd2"  # A noncharacter, to find where a template puts a message.
 
 
-class NoRoomError(UserError):
+class TooLongError(UserError):
     """The text that a chat template writes of its own is longer than a judge's limit."""
 
 
-def shared_length(*sequences: Sequence[Any]) -> int:
+def common_prefix_length(*sequences: Sequence[Any]) -> int:
     """The length of their common start."""
     columns = enumerate(zip(*sequences, strict=False))
     return next((i for i, column in columns if len(set(column)) > 1), min(map(len, sequences)))
@@ -32,10 +32,10 @@ def padding(tokenizer: Tokenizer) -> tuple[int | None, str | None]:
 
 def conversation_ids(tokenizer: Tokenizer, messages: Messages) -> list[int]:
     """All that the template writes, with what follows the last stop token."""
-    return tokenizer._open(render_conversation(tokenizer._template, normal_form(messages)))
+    return tokenizer._open(render_conversation(tokenizer._template, normalize_messages(messages)))
 
 
-def ids_within(messages: Messages, encode: Callable[[Messages], list[int]], limit: int) -> list[int]:
+def encode_within(messages: Messages, encode: Callable[[Messages], list[int]], limit: int) -> list[int]:
     """The ids of a conversation that a judge has to score, however long it is.
 
     It loses whole early turns, and then the middles of its longest texts, so that the template's own text is whole.
@@ -46,16 +46,16 @@ def ids_within(messages: Messages, encode: Callable[[Messages], list[int]], limi
     def fits(shorter: Messages) -> bool:
         return len(encode(shorter)) <= limit
 
-    kept = without_early_turns(normal_form(messages), fits)
+    kept = without_early_turns(normalize_messages(messages), fits)
     shortened = kept if fits(kept) else without_middles(kept, fits)
     if shortened is None:
-        raise NoRoomError(f"a conversation does not fit the judge's {limit} tokens, even with its texts cut short")
+        raise TooLongError(f"a conversation does not fit the judge's {limit} tokens, even with its texts cut short")
     return encode(shortened)
 
 
 def message_text(message: Message) -> str:
     """All that a message says, with its reasoning and its calls, for a reader that has no chat template."""
-    [message] = normal_form([message])
+    [message] = normalize_messages([message])
     return str(with_reasoning_as_text(with_calls_as_text(message))["content"])
 
 
@@ -65,14 +65,16 @@ def text_ids(tokenizer: Tokenizer, text: str, *, ended: bool) -> list[int]:
     return [*ids, tokenizer.eos_id] if ended and tokenizer.eos_id not in (None, ids[-1]) else ids
 
 
-def until_read(ids: Sequence[int], pad_id: int | None) -> list[int]:
+def strip_trailing_padding(ids: Sequence[int], pad_id: int | None) -> list[int]:
     """transformers reads a sequence classifier at the last token that is not padding, even if that skips an EOS."""
     return list(ids[: max((i + 1 for i, token in enumerate(ids) if token != pad_id), default=1)])
 
 
 def before_follow_up(tokenizer: Tokenizer, messages: Messages) -> list[int]:
     """A conversation up to where the text of the user's next message begins."""
-    text = render_conversation(tokenizer._template, normal_form([*messages, {"role": "user", "content": _PLACE}]))
+    text = render_conversation(
+        tokenizer._template, normalize_messages([*messages, {"role": "user", "content": _PLACE}])
+    )
     return tokenizer._open(text.rpartition(_PLACE)[0])
 
 
@@ -80,7 +82,7 @@ def follow_up_ids(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokenizer._continue(tokenizer.escape(text))
 
 
-def comparison_ids(
+def encode_comparison(
     tokenizer: Tokenizer, rubric: str | None, prompt: Text, first: Text, second: Text, limit: int
 ) -> tuple[list[list[int]], list[int], bool]:
     """The question which response is better, with them in this order and swapped, and the tokens for A and for B.
@@ -90,11 +92,11 @@ def comparison_ids(
     """
     chat = tokenizer.has_template
     answers = [tokenizer._continue(x if chat else f" {x}") for x in "AB"]
-    lead = answers[0][: shared_length(*answers)]
+    lead = answers[0][: common_prefix_length(*answers)]
     if len(lead) == min(map(len, answers)):
         raise UserError("the tokenizer cannot tell the answers A and B apart")
     if is_prefill(prompt):
-        first, second = (conversation(prompt[-1:], response) for response in (first, second))
+        first, second = (to_conversation(prompt[-1:], response) for response in (first, second))
         prompt = prompt[:-1]
     texts = [_transcript(prompt, "user"), _transcript(first, "assistant"), _transcript(second, "assistant")]
 

@@ -25,6 +25,8 @@ _CLASSES = {REWARD: "ForSequenceClassification", PROCESS: "ForTokenClassificatio
 class Scoring:
     """A sequence classifier, a token classifier, or a language model that is trained to compare two responses."""
 
+    REWARD, PROCESS, PREFERENCE = REWARD, PROCESS, PREFERENCE
+
     task: str
     labels: tuple[str, ...] = ()
     exclusive: bool = False  # Whether the labels' probabilities sum to 1.
@@ -85,7 +87,7 @@ def head_name(family: str, scoring: Scoring) -> str:
     return "classifier" if (family, scoring.task) == ("gpt2", PROCESS) else "score"
 
 
-def read_outputs(folder: Path, family: str, scoring: Scoring, width: int) -> tuple[np.ndarray, np.ndarray]:
+def read_classifier_head(folder: Path, family: str, scoring: Scoring, width: int) -> tuple[np.ndarray, np.ndarray]:
     """The `[labels, width]` weights of a classifier, and its bias, which is 0 if it has none."""
     tensors, name, count = Tensors(folder, ""), head_name(family, scoring), len(scoring.labels)
     if (file := folder / ADAPTER_WEIGHTS).is_file():

@@ -15,11 +15,18 @@ from typing import Any
 
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models._adapting import QUESTION
-from jaxrl_lm.models._chat import REWRITES, render_after_reply, render_closing, render_prompt, render_turn
+from jaxrl_lm.models._chat import (
+    REWRITES,
+    render_after_reply,
+    render_closing,
+    render_conversation,
+    render_prompt,
+    render_turn,
+)
 from jaxrl_lm.models._hub import read_json
-from jaxrl_lm.models._messages import Messages, Text, Tools, conversation, is_trained, normal_form
+from jaxrl_lm.models._messages import Messages, Text, Tools, is_trained, normalize_messages, to_conversation
 from jaxrl_lm.models._template import Template, constants
-from jaxrl_lm.models._tokenizer_files import load_pretrained
+from jaxrl_lm.models._tokenizer_files import load_hf_tokenizer
 from jaxrl_lm.models._tokenizer_specs import SPLITTER, build, without_image_token, without_prefix_space
 
 Rewrites = list[tuple[int, list[int]]]  # As in a Trajectory.
@@ -30,7 +37,7 @@ class Tokenizer:
     """A model's tokenizer, chat template and stop tokens. Templates that print the date are given `date`."""
 
     def __init__(self, folder: Path) -> None:
-        self._hf = load_pretrained(folder)
+        self._hf = load_hf_tokenizer(folder)
         self._template = Template(self._hf, self.escape, datetime.date.today())
         spec = without_image_token(json.loads(self._hf.backend_tokenizer.to_str()))
         controls = [token for token in spec["added_tokens"] if token["special"]]
@@ -96,12 +103,12 @@ class Tokenizer:
     def shows_tools(self, messages: Messages, tools: Tools) -> bool:
         """Whether the chat template tells the model of its tools."""
         template = self.with_template_inputs(tools)._template
-        return template.shows_tools(normal_form(messages)) or template.shows_tools([QUESTION])
+        return template.shows_tools(normalize_messages(messages)) or template.shows_tools([QUESTION])
 
     def encode_prompt(self, prompt: Text, tools: Tools = None) -> list[int]:
         """Text gets one BOS if the tokenizer adds one. Messages get what the template writes, and nothing more."""
         if not isinstance(prompt, str):
-            return self._open(render_prompt(self.with_template_inputs(tools)._template, normal_form(prompt)))
+            return self._open(render_prompt(self.with_template_inputs(tools)._template, normalize_messages(prompt)))
         ids = self._open(prompt)
         start = self.bos_id if self.bos_id is not None else self.eos_id
         if start is not None and (not ids or (self._adds_bos and ids[0] != start)):
@@ -109,6 +116,21 @@ class Tokenizer:
         if not ids:
             raise UserError("the prompt is empty, and the tokenizer has no token to begin a text with")
         return ids
+
+    @property
+    def pad_id(self) -> int | None:
+        return self._hf.eos_token_id if self._hf.pad_token is None else self._hf.pad_token_id
+
+    @property
+    def pad_token(self) -> str | None:
+        return self._hf.eos_token if self._hf.pad_token is None else self._hf.pad_token
+
+    def encode_text(self, text: str, *, add_eos: bool) -> list[int]:
+        ids = self.encode_prompt(text)
+        return [*ids, self.eos_id] if add_eos and self.eos_id not in (None, ids[-1]) else ids
+
+    def encode_conversation(self, messages: Messages) -> list[int]:
+        return self._open(render_conversation(self._template, normalize_messages(messages)))
 
     def encode_response(self, prompt: Text, response: Text) -> tuple[list[int], list[int]]:
         """The ids that follow the prompt's and, for each, the turn in which the policy chose it, or -1 for context.
@@ -139,13 +161,13 @@ class Tokenizer:
         """
         if isinstance(prompt, str):
             return *self.encode_response(prompt, response), []
-        prompt = normal_form(prompt)
-        messages = conversation(prompt, response)
+        prompt = normalize_messages(prompt)
+        messages = to_conversation(prompt, response)
         ids: list[int] = []
         turns: list[int] = []
         rewrites: Rewrites = []
         seen = render_prompt(self._template, prompt)
-        first = len(messages) - (1 if isinstance(response, str) else len(normal_form(response)))
+        first = len(messages) - (1 if isinstance(response, str) else len(normalize_messages(response)))
         replies = [i for i in range(first, len(messages)) if is_trained(messages[i])]
         for turn, i in enumerate(replies):
             before, reply = render_turn(self._template, messages[: i + 1])
@@ -181,7 +203,7 @@ class Tokenizer:
         if isinstance(observation, str):
             return self._continue(self.escape(observation))
         template = self.with_template_inputs(tools)._template
-        text = render_after_reply(template, normal_form(earlier), normal_form(observation))
+        text = render_after_reply(template, normalize_messages(earlier), normalize_messages(observation))
         encoding = self._continuing.encode(text, add_special_tokens=False)
         closers = self.stop_ids if last_id in self.stop_ids else (last_id,)
         for i, (token, (start, _)) in enumerate(zip(encoding.ids, encoding.offsets, strict=True)):

@@ -28,7 +28,7 @@ def _not_about_torch(record: logging.LogRecord) -> bool:
     return "PyTorch was not found" not in record.getMessage()
 
 
-def load_pretrained(folder: Path) -> Any:
+def load_hf_tokenizer(folder: Path) -> Any:
     """The transformers tokenizer of `folder`. Code that came with the model is never run."""
     native, raw = _first(folder, _NATIVE), _first(folder, _SENTENCEPIECE)
     if not (native or raw):
@@ -47,7 +47,7 @@ def load_pretrained(folder: Path) -> Any:
 def write_native(folder: Path) -> None:
     """Gives a raw sentencepiece model a tokenizer.json, so that every reader of `folder` gets the ids that we get."""
     if _first(folder, _SENTENCEPIECE) and not _first(folder, _NATIVE):
-        load_pretrained(folder).save_pretrained(folder)
+        load_hf_tokenizer(folder).save_pretrained(folder)
 
 
 def _first(folder: Path, names: tuple[str, ...]) -> Path | None:

@@ -6,14 +6,14 @@ from typing import Any
 
 from jaxrl_lm.models._messages import Message, Messages
 
-FORMAT = '<tool_call>{"name": NAME, "arguments": {...}}</tool_call>'
+TOOL_CALL_FORMAT = '<tool_call>{"name": NAME, "arguments": {...}}</tool_call>'
 RESULT_TAG = "<tool_response>"
 
 
 def with_tool_instructions(messages: Messages, tools: list[dict[str, Any]]) -> Messages:
     """Lists the tools in the system message."""
     listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
-    text = f"You can call these tools:\n{listed}\nTo call one, write {FORMAT}"
+    text = f"You can call these tools:\n{listed}\nTo call one, write {TOOL_CALL_FORMAT}"
     if messages[0]["role"] == "system":
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
     return [{"role": "system", "content": text}, *messages]

@@ -18,7 +18,7 @@ from jaxrl_lm.models._config import DecoderConfig
 from jaxrl_lm.models._decoder import Params
 from jaxrl_lm.models._families import text_part
 from jaxrl_lm.models._heads import load_heads
-from jaxrl_lm.models._hub import DESCRIPTION_FILES, read_json
+from jaxrl_lm.models._hub import CONFIG_AND_TOKENIZER_FILES, read_json
 from jaxrl_lm.models._names import NAMINGS, PREFIXES, UNUSED
 from jaxrl_lm.models._scoring import has_one_score
 from jaxrl_lm.models._tensors import Tensors
@@ -60,12 +60,12 @@ def load_params(folder: Path, config: DecoderConfig, abstract: Params, seed: int
 
     A head that the folder lacks is drawn from `seed`.
     """
-    check_is_usable(folder, config, abstract)
+    check_classifier_use(folder, config, abstract)
     heads = {"heads": load_heads(folder, config, abstract["heads"], seed)} if "heads" in abstract else {}
-    return load_body(folder, config, abstract) | heads
+    return load_backbone(folder, config, abstract) | heads
 
 
-def check_is_usable(folder: Path, config: DecoderConfig, abstract: Params) -> None:
+def check_classifier_use(folder: Path, config: DecoderConfig, abstract: Params) -> None:
     """A classifier serves only for its one score, as a value head."""
     if config.classifier and not (has_one_score(config.scoring) and set(abstract.get("heads", ())) == {"value"}):
         raise UserError(
@@ -74,7 +74,7 @@ def check_is_usable(folder: Path, config: DecoderConfig, abstract: Params) -> No
         )
 
 
-def load_body(folder: Path, config: DecoderConfig, abstract: Params) -> Params:
+def load_backbone(folder: Path, config: DecoderConfig, abstract: Params) -> Params:
     """The parameters without any head."""
     read = open_body(folder, config, abstract)
 
@@ -135,11 +135,11 @@ def _read_shard(tensors: Tensors, place: _Place, shape: tuple[int, ...], index: 
     return np.stack(pieces) if place.stacked else pieces[0]
 
 
-def copy_description(source: Path, target: Path) -> None:
+def copy_config_and_tokenizer(source: Path, target: Path) -> None:
     """Makes `target` a folder with just the config and tokenizer files of `source`."""
     shutil.rmtree(target, ignore_errors=True)
     target.mkdir(parents=True)
-    for name in DESCRIPTION_FILES:
+    for name in CONFIG_AND_TOKENIZER_FILES:
         if (source / name).is_file():
             shutil.copyfile(source / name, target / name)
 

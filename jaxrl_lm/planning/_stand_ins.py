@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from jaxrl_lm.config import MODEL_OPTIONS, REQUIRED, flatten, make_config, resolve, sections
 from jaxrl_lm.data import Example, Order, Row, Table
 from jaxrl_lm.errors import UserError
-from jaxrl_lm.models import PREFERENCE
+from jaxrl_lm.models import Scoring
 from jaxrl_lm.recipes import get_config
 from jaxrl_lm.runtime import Trajectory, TrajectoryGroup
 from jaxrl_lm.training import (
@@ -53,7 +53,9 @@ def _replace_rewards(config: ConfigDict, streams: Streams) -> None:
     found, wanted = sections(config.reward), streams.from_source
     for term, settings in found.items():
         section = config.reward.terms[term] if term else config.reward
-        compares = "pairwise" in settings or ("model" in settings and use_of_model(term, settings) == PREFERENCE)
+        compares = "pairwise" in settings or (
+            "model" in settings and use_of_model(term, settings) == Scoring.PREFERENCE
+        )
         for key in settings.keys() - {"weight"}:
             section[key] = MODEL_OPTIONS[key].default if key in MODEL_OPTIONS else None
         section["pairwise" if compares else "fn"] = _unscored

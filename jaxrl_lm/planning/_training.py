@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_lm.models import trainable
+from jaxrl_lm.models import trainable_params
 from jaxrl_lm.planning import _work
 from jaxrl_lm.planning._program import Program, copies
 from jaxrl_lm.runtime import (
@@ -35,7 +35,7 @@ class Step:
         self.tokens = sum(x.tokens for x in self._streams)
         self.microbatches = sum(x.microbatches for x in self._streams)
         self.bucket = max((x.bucket for x in self._streams), key=lambda x: x.tokens)  # The largest microbatch.
-        self.gradients = copies({role: trainable(params[role]) for role in plan.streams.trained})[0]
+        self.gradients = copies({role: trainable_params(params[role]) for role in plan.streams.trained})[0]
 
     def programs(self) -> Iterator[Program]:
         plan, config, abstract = self._trainer.plan, self._trainer.plan.config, self._trainer.abstract_state
@@ -45,7 +45,7 @@ class Step:
             yield from stream.programs(beside=(batches, dict(earlier)))
             earlier |= {role: self.gradients[role] for role in stream.method.trained}
 
-        state = {role: trainable(abstract.params[role]) for role in self.gradients}, abstract.optimizer
+        state = {role: trainable_params(abstract.params[role]) for role in self.gradients}, abstract.optimizer
         losses = [jax.ShapeDtypeStruct((), np.float32, sharding=replicated(plan.policy.mesh)) for _ in self._streams]
         arguments = *state, self.gradients, losses, jax.ShapeDtypeStruct((), np.int32)
         work = _work.Work(0, 2 * bytes_per_device(state) + bytes_per_device(self.gradients))
@@ -101,7 +101,7 @@ class _Stream:
             yield Program(f"forward{self._suffix}", "rows", jitted["forward"], inputs, beside, first, work)
         backward = 1 if config.lora.rank else 2
         work = _work.total(*(self._pass(x, backward * (x in method.trained)) for x in params))
-        gradients = copies({role: trainable(self._params[role]) for role in method.trained})[0]
+        gradients = copies({role: trainable_params(self._params[role]) for role in method.trained})[0]
         arguments = params, gradients, self._batch, part, self._live
         beside = beside, copies(self._live, 2)
         yield Program(f"gradient{self._suffix}", "rows", jitted["gradient"], arguments, beside, runs, work)

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxrl_lm.judges import Panel, Progress
+from jaxrl_lm.judges import Grader, TrainerProgress
 from jaxrl_lm.rollouts._lm import SampleDefaults
 from jaxrl_lm.rollouts._row import RoleTokenizer, Row
 from jaxrl_lm.runtime import Model
@@ -35,13 +35,13 @@ class RolloutInputs:
     models: Mapping[str, Model]  # By role, the policy first.
     key: jax.Array
     defaults: SampleDefaults
-    panel: Panel | None = None
+    grader: Grader | None = None
     first: int = 0  # The index of the first row among all that share `key`.
     step: int = 0
     held_out: bool = False
     state: Mapping[Any, Any] = dataclasses.field(default_factory=dict)
     memory: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The states of the stages.
-    progress: Progress | None = None
+    progress: TrainerProgress | None = None
     next_rows: Callable[[int], list[Row]] = lambda _: []  # All hosts call it together.
 
 

@@ -121,9 +121,9 @@ class Models:
         return read_groups(self._models[role], calls, names, self._settings.temperature)
 
     def judge(self, place: int, payloads: Sequence[Mapping[str, list[Any]]]) -> Sequence[Any]:
-        """Each payload has the keywords for the panel's function at `place`."""
-        assert self._inputs.panel
-        return self._inputs.panel.functions[place].call_together(payloads)
+        """Each payload has the keywords for the grader's function at `place`."""
+        assert self._inputs.grader
+        return self._inputs.grader.functions[place].call_together(payloads)
 
     def close(self) -> None:
         """Frees the engines' caches and their copies of the weights."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl_lm.errors import UserError
-from jaxrl_lm.judges import FIRST_WINS, Dispatch, Panel, Progress, Response, Services, Verdict
+from jaxrl_lm.judges import FIRST_WINS, Dispatch, Grade, Grader, Response, RewardContext, TrainerProgress
 from jaxrl_lm.rollouts._episode import Episode, Score
 from jaxrl_lm.rollouts._log import RolloutLog, mean
 from jaxrl_lm.rollouts._row import RoleTokenizer
@@ -31,19 +31,19 @@ class Scorer:
 
     def __init__(
         self,
-        panel: Panel,
-        progress: Progress | None,
+        grader: Grader,
+        progress: TrainerProgress | None,
         log: RolloutLog,
         dispatch: Dispatch,
         wake: Callable[[], None],
         fail: Callable[[BaseException], None],
     ) -> None:
-        self._panel, self._progress, self._log, self._dispatch, self._fail = panel, progress, log, dispatch, fail
+        self._grader, self._progress, self._log, self._dispatch, self._fail = grader, progress, log, dispatch, fail
         self._wake = wake
         self._calls: queue.SimpleQueue[_Call] = queue.SimpleQueue()
 
     def submit(self, episodes: Sequence[Episode], call_id: int, *, add: bool, log: bool) -> Future[list[Episode]]:
-        for function in self._panel.functions:
+        for function in self._grader.functions:
             if function.columns and any(x.row is None for x in episodes):
                 raise UserError(f"{function.name} takes the column {function.columns[0]}, so give lm.sample a row=.")
         if len({x._codec.vocabulary for x in episodes}) > 1:
@@ -65,11 +65,11 @@ class Scorer:
 
     def _score(self, calls: Sequence[_Call], codec: RoleTokenizer, log: bool) -> None:
         try:
-            panel = dataclasses.replace(self._panel, tokenizer=codec.tokenizer, stop_ids=codec.stop_ids)
-            services = Services(self._progress, self._dispatch)
+            grader = dataclasses.replace(self._grader, tokenizer=codec.tokenizer, stop_ids=codec.stop_ids)
+            services = RewardContext(self._progress, self._dispatch)
             groups = [(call, places) for call in calls for places in _by_row(call.episodes)]
             episodes = [[call.episodes[i] for i in places] for call, places in groups]
-            verdicts = panel.assess([list(map(_as_response, group)) for group in episodes], services)
+            verdicts = grader.grade([list(map(_as_response, group)) for group in episodes], services)
             if log:
                 self._note(list(itertools.chain(*episodes)), list(itertools.chain(*verdicts)), services)
             results = {call.future: list(call.episodes) for call in calls}
@@ -83,29 +83,29 @@ class Scorer:
             self._fail(error)
 
     def _with_verdict(
-        self, episode: Episode, verdict: Verdict, own_id: tuple[int, int], ids: Sequence[tuple[int, int]], add: bool
+        self, episode: Episode, verdict: Grade, own_id: tuple[int, int], ids: Sequence[tuple[int, int]], add: bool
     ) -> Episode:
         wins = {} if verdict.preference is None else dict(zip(ids, verdict.preference.tolist(), strict=True))
         episode = dataclasses.replace(
             episode, _score=Score(own_id, verdict.terms, verdict.answer, wins, verdict.extras)
         )
-        if not self._panel.gives_rewards:
+        if not self._grader.gives_rewards:
             return episode
         earlier = np.asarray(episode._rewards if add and episode._rewards is not None else 0, np.float32)
         return dataclasses.replace(episode, _rewards=earlier + verdict.rewards)
 
-    def _note(self, episodes: Sequence[Episode], verdicts: Sequence[Verdict], services: Services) -> None:
+    def _note(self, episodes: Sequence[Episode], verdicts: Sequence[Grade], services: RewardContext) -> None:
         """Means leave out the episodes that have a `kind`."""
         own = [verdict for x, verdict in zip(episodes, verdicts, strict=True) if not x._is_auxiliary]
-        for name in self._panel.names:
+        for name in self._grader.names:
             self._log.add(f"reward/{name}", *(x.terms[name] for x in own))
         for name, values in services.metrics.items():
             # A call counts by its size, so that the step's mean does not depend on which groups were ready together.
             weight = len(values) if name == FIRST_WINS else len(episodes)
             self._log.add(f"judge/{name}", *[mean(values)] * weight)
-        if self._panel.answer:
+        if self._grader.answer:
             self._log.add("unparsed", *(float(x.answer is None) for x in own))
-        if self._panel.gives_rewards:
+        if self._grader.gives_rewards:
             self._log.count("missing_rewards", sum(int(np.isnan(x.total)) for x in verdicts))
 
 

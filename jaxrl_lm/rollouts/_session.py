@@ -86,7 +86,7 @@ class Session:
         self.settings, self.inputs, self.log = settings, inputs, RolloutLog()
         self._news = threading.Event()
         hooks = self._call_judge, self._news.set, self.fail
-        self.scorer = Scorer(inputs.panel, inputs.progress, self.log, *hooks) if inputs.panel else None
+        self.scorer = Scorer(inputs.grader, inputs.progress, self.log, *hooks) if inputs.grader else None
         self._host: int = jax.process_index() if is_sharing() else 0
         self._hosts: int = jax.process_count() if is_sharing() else 1
         self._program, self._names = program, Names(program, inputs, self._hosts)
@@ -165,8 +165,8 @@ class Session:
     def _call_judge(self, function: RewardFunction, keywords: dict[str, Any]) -> Any:
         """Calls a judge where it must run: on the mesh, in the caller's thread or, if it is async, right here."""
         if function.on_mesh:
-            assert self.inputs.panel
-            return self._send("judge", self.inputs.panel.functions.index(function), keywords).result()
+            assert self.inputs.grader
+            return self._send("judge", self.inputs.grader.functions.index(function), keywords).result()
         if function.is_async:
             return function.call(keywords)
         ticket = -1, next(self._tickets)

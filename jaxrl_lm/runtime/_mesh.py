@@ -10,7 +10,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxrl_lm.errors import UserError, say
-from jaxrl_lm.models import Params, param_axes, standing_for
+from jaxrl_lm.models import Params, param_axes, straight_through
 
 Rules = Mapping[str | None, tuple[str, ...]]
 
@@ -124,7 +124,7 @@ def gather_layer(mesh: Mesh, dtype: Any, params: Params) -> Params:
         names = tuple(entry.key for entry in path)
         if names[-1] != "kernel":
             return x
-        return standing_for(gather_rounded(mesh, x, param_axes(names, x.ndim), dtype), x)
+        return straight_through(gather_rounded(mesh, x, param_axes(names, x.ndim), dtype), x)
 
     return jax.tree.map_with_path(gather, params)
 

@@ -18,31 +18,31 @@ from jaxrl_lm.hosts import place
 from jaxrl_lm.models import (
     ADAPTER_CONFIG,
     HEADS,
-    Base,
+    BaseModel,
     Decoder,
+    HeadInfos,
     Lora,
-    Meanings,
-    NoTokenizer,
     Params,
+    PlaceholderTokenizer,
     Text,
     Tokenizer,
     abstract_heads,
     add_adapter,
-    base_name,
+    base_model_name,
     choose_lora,
-    load_factors,
+    combine_params,
+    describe_lora,
+    init_lora_factors,
+    load_lora_factors,
     load_params,
-    locate,
-    merge,
-    new_factors,
-    overlay,
+    locate_model,
+    merge_adapter,
     parse_dtype,
     read_decoder_config,
+    read_head_info,
     read_lora,
-    read_meanings,
-    show_lora,
     stored_heads,
-    trainable,
+    trainable_params,
 )
 from jaxrl_lm.runtime._buckets import largest_tree, longest_path
 from jaxrl_lm.runtime._episodes import Trajectory, TrajectoryGroup, trajectory_arrays
@@ -64,13 +64,13 @@ class Model:
     decoder: Decoder = dataclasses.field(repr=False)
     tokenizer: Tokenizer = dataclasses.field(repr=False)
     folder: Path  # Holds the config and tokenizer files.
-    base: Base | None = None  # Where the weights beneath an adapter in `params` lie in full precision.
-    head_meanings: Meanings = dataclasses.field(default_factory=dict, repr=False)
+    base: BaseModel | None = None  # Where the weights beneath an adapter in `params` lie in full precision.
+    head_info: HeadInfos = dataclasses.field(default_factory=dict, repr=False)
 
     @property
     def _shapes_only(self) -> bool:
         """Whether its folder need hold no more than a config."""
-        return isinstance(self.tokenizer, NoTokenizer)
+        return isinstance(self.tokenizer, PlaceholderTokenizer)
 
     def with_params(self, params: Params) -> "Model":
         """The same model with other parameters, such as those from a training loop of your own."""
@@ -85,7 +85,7 @@ class Model:
         Returns:
           With a LoRA adapter, its factors and the heads, and then the base. Without one, all of `params` and `{}`.
         """
-        trained = flatten_dict(trainable(params))
+        trained = flatten_dict(trainable_params(params))
         frozen = {path: x for path, x in flatten_dict(params).items() if path not in trained}
         return unflatten_dict(trained), unflatten_dict(frozen)
 
@@ -99,7 +99,7 @@ class Model:
         Returns:
           Parameters for `readouts` and `with_params`.
         """
-        return overlay(frozen, trained)
+        return combine_params(frozen, trained)
 
     def readouts(
         self, params: Params, batch: Batch, names: Sequence[str] = ("logp",), *, temperature: float = 1.0
@@ -237,16 +237,16 @@ def load_model(
         raise UserError(f"seed must be a whole number from 0 to 2**31 - 1, not {seed!r}.")
     model = describe_model(path, mesh or make_mesh(), compute_dtype, remat)
     lora = _wanted_lora(model, lora_rank, lora_alpha, lora_targets)
-    folder = locate(path)
+    folder = locate_model(path)
     model = with_heads(model, sorted({*stored_heads(folder), *heads}))
-    model = dataclasses.replace(model, head_meanings=read_meanings(folder))
+    model = dataclasses.replace(model, head_info=read_head_info(folder))
     if lora is None:
         return model.with_params(load_weights(path, model, seed))
     config, adapted = model.decoder.config, with_adapter(model, lora).params
     is_stored = (folder / ADAPTER_CONFIG).is_file()
-    factors = load_factors(folder, config, adapted) if is_stored else new_factors(adapted, seed)
-    params = overlay(adapted, load_params(folder, config, model.params, seed), factors)
-    return dataclasses.replace(model, params=params, base=Base.at(base_name(path)))
+    factors = load_lora_factors(folder, config, adapted) if is_stored else init_lora_factors(adapted, seed)
+    params = combine_params(adapted, load_params(folder, config, model.params, seed), factors)
+    return dataclasses.replace(model, params=params, base=BaseModel.at(base_model_name(path)))
 
 
 def _wanted_lora(
@@ -268,8 +268,8 @@ def _wanted_lora(
     lora = choose_lora(config, model.params, stored, int(rank), alpha, targets, "lora_")
     if stored and stored != lora:
         raise UserError(
-            f"The stored adapter has {show_lora(config, model.params, stored, 'lora_')}. Give those values to train it "
-            "further, or export it merged and put a new adapter on that."
+            f"The stored adapter has {describe_lora(config, model.params, stored, 'lora_')}. Give those values to "
+            "train it further, or export it merged and put a new adapter on that."
         )
     return lora
 
@@ -278,12 +278,12 @@ def describe_model(
     path: str | os.PathLike[str], mesh: Mesh, compute_dtype: str, remat: bool = False, *, shapes_only: bool = False
 ) -> Model:
     """The model with abstract parameters. This checks its config and tokenizer, and fetches no weights."""
-    folder = locate(path, weights=False)
+    folder = locate_model(path, weights=False)
     config = read_decoder_config(folder)
     # On one CPU a scan over layers is slower, as it copies the activations. Elsewhere it keeps compilation short.
     unroll = mesh.size == 1 and on_cpu(mesh) and not remat
     decoder = Decoder(config, parse_dtype(compute_dtype), remat, unroll, head_shards=mesh.shape["tensor"])
-    tokenizer = NoTokenizer() if shapes_only else Tokenizer(folder)
+    tokenizer = PlaceholderTokenizer() if shapes_only else Tokenizer(folder)
     if tokenizer.size > config.vocab_size:
         raise UserError(
             f"{path}: the tokenizer has {tokenizer.size} tokens, but the model has only {config.vocab_size}. "
@@ -312,12 +312,12 @@ def merge_stored_adapter(folder: Path, model: Model, params: Params) -> Params:
     if not (lora := read_lora(folder, model.decoder.config, model.params)):
         return params
     adapted = with_adapter(model, lora).params
-    return merge(overlay(adapted, params, load_factors(folder, model.decoder.config, adapted)))
+    return merge_adapter(combine_params(adapted, params, load_lora_factors(folder, model.decoder.config, adapted)))
 
 
 def load_weights(path: str | os.PathLike[str], model: Model, seed: int = 0) -> Params:
     """Reads the weights at `path` into the shapes and shardings of `model.params`."""
-    folder = locate(path)
+    folder = locate_model(path)
     return merge_stored_adapter(folder, model, load_params(folder, model.decoder.config, model.params, seed))
 
 

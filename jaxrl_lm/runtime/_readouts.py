@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxrl_lm.errors import UserError
-from jaxrl_lm.models import Q_HEADS, Decoder, Params, action_values, standing_for, state_values, unembedding
+from jaxrl_lm.models import Q_HEADS, Decoder, Params, action_values, state_values, straight_through, unembedding
 from jaxrl_lm.runtime._attention import tree_attention
 from jaxrl_lm.runtime._compiler import compiler_options
 from jaxrl_lm.runtime._mesh import GATHERED, TRAINING, constrain, gather_layer, gather_rounded, on_cpu, row_shards
@@ -195,7 +195,7 @@ def _wide_outputs(
 
         @functools.partial(jax.checkpoint, prevent_cse=False)  # Or each chunk would keep a float32 copy.
         def apply(hidden: jax.Array, rounded: jax.Array, whole: jax.Array) -> jax.Array:
-            return fn(hidden, standing_for(rounded, whole))
+            return fn(hidden, straight_through(rounded, whole))
 
         both = [gather_rounded(mesh, matrix, ("vocab", "width"), decoder.dtype), whole]
         if shards == 1:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from jaxrl_lm.models import FINISHED, PREFIXES, Q_HEADS, REWARDS, STATES, Meaning
+from jaxrl_lm.models import Q_HEADS, HeadInfo
 from jaxrl_lm.runtime import Model
 
 
@@ -52,24 +52,24 @@ def _hashable(fn: Any) -> Hashable:
     return fn
 
 
-def head_meanings(critics: Sequence[Any], heads: Sequence[str]) -> list[Meaning]:
+def head_meanings(critics: Sequence[Any], heads: Sequence[str]) -> list[HeadInfo]:
     """How these heads were trained, for the critics that say so."""
     models = [x for x in critics if isinstance(x, Model)]
-    return [x.head_meanings[head] for x in models for head in heads if head in x.head_meanings]
+    return [x.head_info[head] for x in models for head in heads if head in x.head_info]
 
 
-def why_values_unusable(user: str, meaning: Meaning, unfinished: Sequence[str], has_reward: bool) -> str | None:
+def why_values_unusable(user: str, meaning: HeadInfo, unfinished: Sequence[str], has_reward: bool) -> str | None:
     """Why `user` cannot read a value head at the `unfinished` states and at the end, or None if it can.
 
     A reward rates the finished responses, if there is one. The head must then be in its units.
     """
     for state in unfinished:
         if state not in meaning.states:
-            hint = " A reward model can be given as the reward instead." if FINISHED in meaning.states else ""
+            hint = " A reward model can be given as the reward instead." if HeadInfo.FINISHED in meaning.states else ""
             return _untrained(user, meaning, state) + hint
-    if not has_reward and FINISHED not in meaning.states:
-        return _untrained(user, meaning, FINISHED) + " A reward can rate those, except in MCTS."
-    if has_reward and meaning.units != REWARDS:
+    if not has_reward and HeadInfo.FINISHED not in meaning.states:
+        return _untrained(user, meaning, HeadInfo.FINISHED) + " A reward can rate those, except in MCTS."
+    if has_reward and meaning.units != HeadInfo.REWARDS:
         return (
             f"{describe_head(meaning)} gives {meaning.units}, which cannot be compared with the reward that rates "
             "finished responses. Use a critic of the recipe vas."
@@ -77,21 +77,23 @@ def why_values_unusable(user: str, meaning: Meaning, unfinished: Sequence[str], 
     return None
 
 
-def _untrained(user: str, meaning: Meaning, state: str) -> str:
-    trained = ", ".join(STATES.get(x, x) for x in meaning.states)
+def _untrained(user: str, meaning: HeadInfo, state: str) -> str:
+    trained = ", ".join(HeadInfo.STATES.get(x, x) for x in meaning.states)
     return (
-        f"{user} needs values of {STATES[state]}. {describe_head(meaning)} was trained only at {trained}. "
+        f"{user} needs values of {HeadInfo.STATES[state]}. {describe_head(meaning)} was trained only at {trained}. "
         "The recipe vas trains a value head at every state, and ilql a Q head."
     )
 
 
-def describe_head(meaning: Meaning) -> str:
+def describe_head(meaning: HeadInfo) -> str:
     return f"The critic's head, from {' and '.join(meaning.losses)},"
 
 
 def _objections_to_guides(critics: Sequence[Any], has_reward: bool) -> tuple[tuple[str, str], ...]:
     """Why a guide may not read the critics' `values` or `q_values`. Which it will read shows only as it runs."""
-    values = [why_values_unusable("The guide", x, [PREFIXES], has_reward) for x in head_meanings(critics, ["value"])]
-    untrained = [x for x in head_meanings(critics, Q_HEADS) if PREFIXES not in x.states]
-    q_values = [_untrained("The guide", x, PREFIXES) for x in untrained]
+    values = [
+        why_values_unusable("The guide", x, [HeadInfo.PREFIXES], has_reward) for x in head_meanings(critics, ["value"])
+    ]
+    untrained = [x for x in head_meanings(critics, Q_HEADS) if HeadInfo.PREFIXES not in x.states]
+    q_values = [_untrained("The guide", x, HeadInfo.PREFIXES) for x in untrained]
     return (*(("values", x) for x in values if x), *(("q_values", x) for x in q_values))

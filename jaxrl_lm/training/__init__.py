@@ -17,7 +17,7 @@ from jaxrl_lm.training._migrations import with_stored_defaults
 from jaxrl_lm.training._plan import Plan, complete_plan, make_plan, settle_streams
 from jaxrl_lm.training._policy import SHOWN_TOKENS, choose_lengths, describe_policy
 from jaxrl_lm.training._programs import bind_program
-from jaxrl_lm.training._rewards import build_panels, settle_reward, use_default_reward, use_of_model
+from jaxrl_lm.training._rewards import build_graders, settle_reward, use_default_reward, use_of_model
 from jaxrl_lm.training._start import stored_run
 from jaxrl_lm.training._step import Trainer
 from jaxrl_lm.training._tasks import with_task

@@ -7,7 +7,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxrl_lm.errors import UserError
-from jaxrl_lm.models import Base, Lora, adapter_in, base_name, choose_lora, read_lora, show_lora
+from jaxrl_lm.models import BaseModel, Lora, base_model_name, choose_lora, describe_lora, find_lora, read_lora
 from jaxrl_lm.runtime import Model, with_adapter
 from jaxrl_lm.training._roles import Role, first_leader
 
@@ -18,8 +18,8 @@ def with_adapters(settings: ConfigDict, roles: Mapping[str, Role]) -> dict[str, 
         return dict(roles)
     adapted = {}
     for name, role in roles.items():
-        leader, base = roles[first_leader(roles, name)], base_name(role.path)
-        if base_name(leader.path) != base:
+        leader, base = roles[first_leader(roles, name)], base_model_name(role.path)
+        if base_model_name(leader.path) != base:
             raise UserError(
                 f"With lora.rank, roles.{name} follows only the adapter of {role.follows}, so both need the same base "
                 f"model. Set roles.{name}.path to None."
@@ -38,7 +38,7 @@ def with_adapters(settings: ConfigDict, roles: Mapping[str, Role]) -> dict[str, 
 def describe_adapters(roles: Mapping[str, Role]) -> dict[str, Any]:
     """For a run's record: each role's base, and the settings of its adapter."""
     return {
-        name: {"base": vars(Base.at(role.base)), "adapter": (lora := adapter_in(role.model.params)) and vars(lora)}
+        name: {"base": vars(BaseModel.at(role.base)), "adapter": (lora := find_lora(role.model.params)) and vars(lora)}
         for name, role in roles.items()
         if role.base
     }
@@ -47,7 +47,7 @@ def describe_adapters(roles: Mapping[str, Role]) -> dict[str, Any]:
 def as_recorded(model: Model, record: Mapping[str, Any]) -> Model:
     """The abstract model of a role, with what `describe_adapters` said of it."""
     lora = Lora(**record["adapter"] | {"layers": tuple(record["adapter"]["layers"])})
-    return dataclasses.replace(with_adapter(model, lora), base=Base(**record["base"]))
+    return dataclasses.replace(with_adapter(model, lora), base=BaseModel(**record["base"]))
 
 
 def _stored(model: Model) -> Lora | None:
@@ -61,4 +61,4 @@ def _chosen(settings: ConfigDict, model: Model) -> Lora:
 
 def _show(lora: Lora | None, model: Model) -> str:
     assert lora is not None
-    return show_lora(model.decoder.config, model.params, lora, "lora.")
+    return describe_lora(model.decoder.config, model.params, lora, "lora.")

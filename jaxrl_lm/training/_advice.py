@@ -8,7 +8,7 @@ from typing import Literal
 from ml_collections import ConfigDict
 
 from jaxrl_lm.errors import advising
-from jaxrl_lm.models import trainable
+from jaxrl_lm.models import trainable_params
 from jaxrl_lm.runtime import GIB, bytes_per_device, count_slices, on_cpu, row_shards
 from jaxrl_lm.training._plan import Plan
 from jaxrl_lm.training._step import Trainer
@@ -39,7 +39,7 @@ def remedies(trainer: Trainer, failed: Collection[Kind], slices: int | None = No
 def state_bytes(trainer: Trainer) -> int:
     """What no batch size or length lowers on a device: the roles' weights, the optimiser's state and a gradient."""
     state = trainer.abstract_state
-    gradients = sum(bytes_per_device(trainable(state.params[role])) for role in trainer.plan.streams.trained)
+    gradients = sum(bytes_per_device(trainable_params(state.params[role])) for role in trainer.plan.streams.trained)
     return bytes_per_device((state.params, state.optimizer, state.memory)) + gradients
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxrl_lm import metrics
 from jaxrl_lm.config import Purpose
 from jaxrl_lm.hosts import fetch
-from jaxrl_lm.models import overlay
+from jaxrl_lm.models import combine_params
 from jaxrl_lm.rollouts import Group, as_trajectories, shape_of
 from jaxrl_lm.runtime import Ids, Packed, TrajectoryGroup
 from jaxrl_lm.training._arrays import POLICY, REF, array_names
@@ -109,7 +109,7 @@ class Evaluator:
         plan, params = self._plan, state.params
         if REF not in params:  # The method has no reference, so the starting model stands in for a moment.
             start = dataclasses.replace(plan.roles[POLICY], whole=False).load()
-            params = params | {REF: overlay(params[POLICY], start)}
+            params = params | {REF: combine_params(params[POLICY], start)}
         wanted = array_names((POLICY, REF), ["logp"])
         arrays = fetch(self._learners[""].read(params, self._pack(groups, shape), wanted, 0))
         credit = self._beta(state) * (arrays["logp"] - arrays["ref_logp"])

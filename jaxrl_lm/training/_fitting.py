@@ -12,8 +12,8 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from jaxrl_lm.config import sections
-from jaxrl_lm.judges import scoring_as
-from jaxrl_lm.models import locate, read_decoder_config, read_json, trainable
+from jaxrl_lm.judges import with_scoring
+from jaxrl_lm.models import locate_model, read_decoder_config, read_json, trainable_params
 from jaxrl_lm.runtime import (
     GIB,
     Model,
@@ -129,7 +129,7 @@ def _on_best_mesh(
     config: ConfigDict, streams: Streams, devices: Sequence[Any], memory: int, slices: int | None
 ) -> "Needs":
     """The first mesh on which the longest episode fits and every shard of the batch has an episode."""
-    shape = read_decoder_config(locate(config.model.path, weights=False))
+    shape = read_decoder_config(locate_model(config.model.path, weights=False))
     meshes = list(candidate_meshes(shape, devices, config.mesh.data, slices))
     episodes = config.batch_size * (config.group_size or 2) // config.minibatches
     # More devices than key heads would repeat work, so a small batch does not lead that far.
@@ -151,7 +151,7 @@ class Needs:
         policy = describe_policy(config, mesh, shapes_only=True)
         roles = with_adapters(config.lora, build_roles(config, policy, streams, sampled_roles(config, streams.names)))
         own = {name: role.own(role.abstract_params()) for name, role in roles.items()}
-        trained = {name: trainable(own[name]) for name in streams.trained}
+        trained = {name: trainable_params(own[name]) for name in streams.trained}
         moments = [build_optimizer(role_settings(config, x), 1, p).abstract_state(p, mesh) for x, p in trained.items()]
         self._models = [role.model for role in roles.values()]
         self._trained = [roles[name].model for name in trained]
@@ -199,10 +199,10 @@ def reward_models(config: ConfigDict, mesh: Mesh) -> dict[str, Model | None]:
     """With abstract parameters, by the name of the term. A DistilBERT, which is small, is None."""
 
     def describe(path: str) -> Model | None:
-        if read_json(locate(path, weights=False) / "config.json").get("model_type") == "distilbert":
+        if read_json(locate_model(path, weights=False) / "config.json").get("model_type") == "distilbert":
             return None
         model = describe_model(path, mesh, "float32", shapes_only=True)
-        model = scoring_as(model, model.decoder.config.scoring)
+        model = with_scoring(model, model.decoder.config.scoring)
         return with_heads(model, ["value"] if model.decoder.config.classifier else [])
 
     return {term or "reward": describe(x["model"]) for term, x in sections(config.reward).items() if "model" in x}

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxrl_lm.models import Params, overlay, trainable
+from jaxrl_lm.models import Params, combine_params, trainable_params
 from jaxrl_lm.runtime import (
     ActionIndex,
     Batch,
@@ -56,7 +56,7 @@ class Gradient:
         self._read = DeduplicatingJit(reader.__call__, compiler_options=compiler_options(mesh))
         # Only a shortcut: the result is the same bit for bit whatever it is, so it is not checkpointed.
         self._coupling = Coupling.NOTHING
-        names, shapes = reader.names, {role: trainable(reader.models[role].params) for role in trained}
+        names, shapes = reader.names, {role: trainable_params(reader.models[role].params) for role in trained}
         layout, whole = shardings_of(shapes), replicated(mesh)
 
         def zeros(mask: jax.Array) -> Arrays:
@@ -64,10 +64,10 @@ class Gradient:
 
         def accumulate(params: dict[str, Params], total: Roles, batch: Batch, arrays: Arrays, known: Arrays) -> Any:
             def objective(moving: dict[str, Params]) -> tuple[jax.Array, Arrays]:
-                live = reader(params | {x: overlay(params[x], moving[x]) for x in moving}, batch, arrays["step"])
+                live = reader(params | {x: combine_params(params[x], moving[x]) for x in moving}, batch, arrays["step"])
                 return loss(arrays | _select(microbatch_mask(mesh, batch), live, known)), live
 
-            grads, live = jax.grad(objective, has_aux=True)({role: trainable(params[role]) for role in trained})
+            grads, live = jax.grad(objective, has_aux=True)({role: trainable_params(params[role]) for role in trained})
             return optax.tree.add(total, grads), live
 
         def derivative(arrays: Arrays, values: Arrays, seen: jax.Array) -> Arrays:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxrl_lm import losses, models, rewards
 from jaxrl_lm.errors import UserError
-from jaxrl_lm.models import FINISHED, PREFIXES, PROMPTS, STEPS, Meaning, Meanings, locate
+from jaxrl_lm.models import HeadInfo, HeadInfos, locate_model
 from jaxrl_lm.runtime import WIDE_OUTPUTS
 from jaxrl_lm.training._arrays import HEAD_OF, array_name
 from jaxrl_lm.training._binding import Arrays, Bound
@@ -17,13 +17,16 @@ from jaxrl_lm.training._plan import Plan
 
 # The made-up episodes have two turns of two actions. These are the states before and after each action.
 _TURNS = (0, 0, 1, 1)
-_BEFORE, _AFTER = (PROMPTS, PREFIXES, STEPS, PREFIXES), (PREFIXES, STEPS, PREFIXES, FINISHED)
+_BEFORE, _AFTER = (
+    (HeadInfo.PROMPTS, HeadInfo.PREFIXES, HeadInfo.STEPS, HeadInfo.PREFIXES),
+    (HeadInfo.PREFIXES, HeadInfo.STEPS, HeadInfo.PREFIXES, HeadInfo.FINISHED),
+)
 _NOT_BY_ACTION = ("preference", "reward_terms")
 
 
-def head_meanings(plan: Plan) -> dict[str, Meanings]:
+def head_meanings(plan: Plan) -> dict[str, HeadInfos]:
     """For each role that the run saves. A head that the run does not train keeps the meaning that it came with."""
-    found: dict[str, Meanings] = {}
+    found: dict[str, HeadInfos] = {}
     for name in plan.exported:
         role, own = plan.roles[name], {}
         for head in role.model.params.get("heads", ()):
@@ -31,21 +34,21 @@ def head_meanings(plan: Plan) -> dict[str, Meanings]:
             if trainers:
                 own[head] = _together([_trained_meaning(plan, method, name, head) for method in trainers])
             else:
-                own[head] = models.read_meanings(locate(role.path)).get(head)
+                own[head] = models.read_head_info(locate_model(role.path)).get(head)
         found[name] = {head: x for head, x in own.items() if x is not None}
     return found
 
 
-def _together(meanings: Sequence[Meaning | None]) -> Meaning | None:
+def _together(meanings: Sequence[HeadInfo | None]) -> HeadInfo | None:
     """The meaning of a head that several streams train. It has none unless they agree on its units."""
     known = [x for x in meanings if x is not None]
     if len(known) < len(meanings) or len({x.units for x in known}) > 1:
         return None
-    states = tuple(state for state in models.STATES if any(state in x.states for x in known))
-    return Meaning(tuple(name for x in known for name in x.losses), states, known[0].units)
+    states = tuple(state for state in models.HeadInfo.STATES if any(state in x.states for x in known))
+    return HeadInfo(tuple(name for x in known for name in x.losses), states, known[0].units)
 
 
-def _trained_meaning(plan: Plan, method: Method, role: str, head: str) -> Meaning | None:
+def _trained_meaning(plan: Plan, method: Method, role: str, head: str) -> HeadInfo | None:
     """None if the made-up batch does not tell, as when a vocabulary function reads the head."""
     readouts = [x for x in method.trained_readouts[role] if HEAD_OF[x] == head]
     if WIDE_OUTPUTS.keys() & set(readouts):
@@ -66,8 +69,8 @@ def _trained_meaning(plan: Plan, method: Method, role: str, head: str) -> Meanin
             trainers.append(loss)
     if not trainers:
         return None
-    ordered = tuple(x for x in models.STATES if x in states)
-    return Meaning(tuple(x.name for x in trainers), ordered, _units(method, trainers))
+    ordered = tuple(x for x in models.HeadInfo.STATES if x in states)
+    return HeadInfo(tuple(x.name for x in trainers), ordered, _units(method, trainers))
 
 
 def _gradients(method: Method, loss: Bound, names: tuple[str, ...], arrays: Arrays) -> Arrays:
@@ -80,9 +83,9 @@ def _gradients(method: Method, loss: Bound, names: tuple[str, ...], arrays: Arra
 
 def _units(method: Method, trainers: list[Bound]) -> str:
     if any(x.fn in (losses.success_critic, losses.process_reward_model) for x in trainers):
-        return models.LOG_ODDS
+        return models.HeadInfo.LOG_ODDS
     stages = [stage for name, stage in method.stages.items() if output_of(name) == "reward"]
-    return models.SHAPED if any(x.fn is not rewards.kl_penalty for x in stages) else models.REWARDS
+    return models.HeadInfo.SHAPED if any(x.fn is not rewards.kl_penalty for x in stages) else models.HeadInfo.REWARDS
 
 
 def _made_up_batch(plan: Plan, method: Method) -> Arrays:

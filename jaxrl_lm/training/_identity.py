@@ -24,7 +24,7 @@ from jaxrl_lm.config import (
     source_digests,
 )
 from jaxrl_lm.data import digest
-from jaxrl_lm.models import as_json, fingerprint_weights, locate, pinned_commits
+from jaxrl_lm.models import fingerprint_weights, head_info_to_json, locate_model, pinned_commits
 from jaxrl_lm.signatures import EMPTY, split_signature
 from jaxrl_lm.training._adapters import describe_adapters
 from jaxrl_lm.training._binding import is_schedule
@@ -59,7 +59,7 @@ def describe_run(plan: Plan) -> dict[str, Any]:
             "rows": [x.number for x in held_out],
             "digest": digest([[x.prompt, x.own_columns] for x in held_out]),
         },
-        "weights": {key: fingerprint_weights(locate(path, weights=False)) for key, path in models.items()},
+        "weights": {key: fingerprint_weights(locate_model(path, weights=False)) for key, path in models.items()},
         "code": {key: code_fingerprint(fn) for key, fn in functions.items()},
         "files": {key: digests for key, fn in functions.items() if (digests := source_digests(fn))},
         "heads": {name: list(plan.roles[name].model.params.get("heads", ())) for name in plan.exported},
@@ -76,7 +76,7 @@ def next_record(stored: Mapping[str, Any], plan: Plan, done: int) -> dict[str, A
     record: dict[str, Any] = describe_run(plan)
     record |= {
         "id": stored.get("id") or uuid.uuid4().hex,
-        "head_meanings": {role: as_json(x) for role, x in head_meanings(plan).items()},
+        "head_meanings": {role: head_info_to_json(x) for role, x in head_meanings(plan).items()},
         "revisions": pinned_commits(),
         "commits": commits_after(stored.get("commits", {}) if done else {}),
     }

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from jaxrl_lm.errors import UserError, import_extra, is_disk_full, say
 from jaxrl_lm.hosts import agree, on_leader
-from jaxrl_lm.models import pinned
+from jaxrl_lm.models import pin_revisions
 from jaxrl_lm.runtime import Model, cached_in
 from jaxrl_lm.training._advice import while_running
 from jaxrl_lm.training._checkpoints import Checkpoints, complete_steps
@@ -40,7 +40,7 @@ def run(config: ConfigDict, folder: RunFolder, write_report: Callable[[], object
     stored, today = on_leader(lambda: (stored_run(folder), datetime.date.today().isoformat()))
     if stored and config.data.stream is None:  # The choice that the run made stands.
         config.data.stream = stored["config"]["data"].get("stream", False)
-    with pinned(stored.get("revisions", {}) if stored else {}):
+    with pin_revisions(stored.get("revisions", {}) if stored else {}):
         date = datetime.date.fromisoformat(stored["date"] if stored else today)
         plan = agree(lambda: make_plan(config, date, stored))
         check_same_on_hosts(plan)

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from jaxrl_lm import metrics
 from jaxrl_lm.config import sections, template_variables
 from jaxrl_lm.errors import UserError, did_you_mean
-from jaxrl_lm.models import trainable
+from jaxrl_lm.models import trainable_params
 from jaxrl_lm.runtime import Buckets, Model, TrajectoryGroup, choose_buckets, device_memory, longest_path
 from jaxrl_lm.training._adapters import with_adapters
 from jaxrl_lm.training._arrays import OLD, POLICY
@@ -142,7 +142,7 @@ def _build_optimizers(
             if own.get(key) is not None and callable(role_settings(config, role).learning_rate):
                 raise UserError(f"{sections[role]}.{key} would have no effect: the learning rate is a schedule.")
     built = {
-        x: build_optimizer(role_settings(config, x), updates, trainable(roles[x].model.params), sections[x])
+        x: build_optimizer(role_settings(config, x), updates, trainable_params(roles[x].model.params), sections[x])
         for x in sections
     }
     if config.critic_warmup:

@@ -21,7 +21,7 @@ from jaxrl_lm.training._dataset import Dataset
 from jaxrl_lm.training._environments import bootstraps, environment_arrays, environment_program, with_fresh_seeds
 from jaxrl_lm.training._lag import check_columns
 from jaxrl_lm.training._method import Method
-from jaxrl_lm.training._rewards import HOW_TO_REWARD, build_panels, check_use
+from jaxrl_lm.training._rewards import HOW_TO_REWARD, build_graders, check_use
 from jaxrl_lm.training._selection import REPLAYED_ARRAYS, Choice, Keep, Priority, check_replay
 
 # Keys that matter only to one array.
@@ -62,7 +62,7 @@ class Programs:
       training: makes the groups of a step.
       evaluation: the same without `selection` and lag.
       showcase: makes the samples that a report shows, where the held-out ones cannot serve.
-      panels: the judges of each table, or None.
+      graders: the judges of each table, or None.
       shape: the `[B, G, T]` of every batch. A user's program may need a multiple of each.
     """
 
@@ -72,12 +72,12 @@ class Programs:
         self._is_offline, self._has_environment = config.source == "data", config.env.fn is not None
         self.user = user_program(config)
         self.stop_ids = check_stop_ids(policy, config.stop_ids)
-        panels = build_panels(config.reward, policy, self.stop_ids, data.tables)
-        self.panels = [x if x.gives_rewards or x.answer else None for x in panels]
-        self._has_judge = panels[0].gives_rewards
+        graders = build_graders(config.reward, policy, self.stop_ids, data.tables)
+        self.graders = [x if x.gives_rewards or x.answer else None for x in graders]
+        self._has_judge = graders[0].gives_rewards
         self._check_settings()
-        if self.panels[0]:
-            check_use(config, panels[0], wanted)
+        if self.graders[0]:
+            check_use(config, graders[0], wanted)
         self.takes_scores_from_data = self._is_offline and "reward" in wanted and not self._has_judge
         self.counts_steps = bool(config.step_separator) and not (self._is_offline and data.tables[0].layout == STEPS)
 
@@ -113,18 +113,18 @@ class Programs:
 
     def blank(self, shape: Shape | None = None) -> Arrays:
         """The arrays of a batch of filler. A user's program may add others."""
-        config, panel, shape = self._config, self.panels[0], shape or self.shape
+        config, grader, shape = self._config, self.graders[0], shape or self.shape
         names = {"mask", "action", "turn", "terminated"} | ({"sampler_logp"} if not self._is_offline else set())
         if self._has_judge or self._has_environment or self.takes_scores_from_data or self.user:
             names.add("reward")
         is_ranked = (self._is_offline and not config.auxiliary) or (self.user and "preference" in self._wanted)
-        if is_ranked or (panel and panel.pairwise):
+        if is_ranked or (grader and grader.pairwise):
             names.add("preference")
-        if panel and panel.answer:
+        if grader and grader.answer:
             names.add("answer")
         arrays = {name: x for name, x in rollouts.to_arrays([], shape).items() if name in names}
-        if panel and panel.names:
-            arrays["reward_terms"] = np.zeros((*shape[:2], len(panel.names)), np.float32)
+        if grader and grader.names:
+            arrays["reward_terms"] = np.zeros((*shape[:2], len(grader.names)), np.float32)
         if config.auxiliary or self._replayed:
             arrays["kind"] = np.zeros(shape[:2], np.int32)
         if config.rollout.max_lag:

@@ -21,7 +21,7 @@ import jaxrl_lm.models
 import jaxrl_lm.runtime
 from jaxrl_lm.data import digest
 from jaxrl_lm.files import cache_folder, is_remote
-from jaxrl_lm.models import Params, adapter_in
+from jaxrl_lm.models import Params, find_lora
 from jaxrl_lm.runtime import READOUTS, Trajectory, TrajectoryGroup, trajectory_arrays
 from jaxrl_lm.training._array_store import ArrayStore
 from jaxrl_lm.training._arrays import HIDDEN, POLICY, array_names
@@ -91,7 +91,7 @@ class ReferenceCache:
             weights.update(f"{jax.tree_util.keystr(path)} {x.dtype} {x.shape}".encode())
             # NumPy's view of an array stays in memory as long as the array does, so it is taken of a copy.
             weights.update(np.ascontiguousarray(x.copy()).view(np.uint8).data)
-        for lora in filter(None, (adapter_in(params[role]) for role in self._roles)):
+        for lora in filter(None, (find_lora(params[role]) for role in self._roles)):
             weights.update(repr(lora).encode())
         decoders = [self._plan.roles[role].model.decoder for role in self._roles]
         models = [(repr(decoder.config), np.dtype(decoder.dtype).name) for decoder in decoders]

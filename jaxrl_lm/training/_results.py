@@ -7,7 +7,15 @@ from collections.abc import Mapping
 from jaxrl_lm import files
 from jaxrl_lm.errors import say
 from jaxrl_lm.hosts import agree, on_leader, on_leader_with
-from jaxrl_lm.models import DESCRIPTION_FILES, Base, Params, copy_description, locate, save_adapter, save_merged
+from jaxrl_lm.models import (
+    CONFIG_AND_TOKENIZER_FILES,
+    BaseModel,
+    Params,
+    copy_config_and_tokenizer,
+    locate_model,
+    save_adapter,
+    save_merged,
+)
 from jaxrl_lm.runtime import Model
 from jaxrl_lm.training._folder import RunFolder
 from jaxrl_lm.training._head_meanings import head_meanings
@@ -20,14 +28,14 @@ def save_descriptions(folder: RunFolder, plan: Plan) -> None:
         if files.is_remote(folder.path):
             files.remove(folder.base_of(role))
         with files.staged(folder.base_of(role)) as target:
-            copy_description(plan.roles[role].model.folder, target)
+            copy_config_and_tokenizer(plan.roles[role].model.folder, target)
 
 
 def restore_descriptions(folder: RunFolder, plan: Plan) -> None:
     """Puts back what `base/` has lost, from the starting models. A resumed run has been checked against those."""
     for role in plan.exported:
         source, kept = plan.roles[role].model.folder, folder.base_of(role)
-        lost = [name for name in DESCRIPTION_FILES if (source / name).is_file() and not (kept / name).exists()]
+        lost = [name for name in CONFIG_AND_TOKENIZER_FILES if (source / name).is_file() and not (kept / name).exists()]
         if lost:
             with files.staged(kept) as target:
                 target.mkdir(parents=True, exist_ok=True)
@@ -45,10 +53,10 @@ def set_results_aside(folder: RunFolder) -> None:
 
 def save_results(folder: RunFolder, plan: Plan, params: Mapping[str, Params]) -> dict[str, Model]:
     """Writes the policy and each trained role, and returns them."""
-    bases = {role: Base(**x["base"]) for role, x in on_leader(folder.record).get("lora", {}).items()}
+    bases = {role: BaseModel(**x["base"]) for role, x in on_leader(folder.record).get("lora", {}).items()}
     meanings = head_meanings(plan)
     models = {
-        x: dataclasses.replace(plan.roles[x].model, params=params[x], base=bases.get(x), head_meanings=meanings[x])
+        x: dataclasses.replace(plan.roles[x].model, params=params[x], base=bases.get(x), head_info=meanings[x])
         for x in plan.exported
     }
 
@@ -58,13 +66,13 @@ def save_results(folder: RunFolder, plan: Plan, params: Mapping[str, Params]) ->
 
 
 def _save(folder: RunFolder, role: str, model: Model, dtype: str) -> None:
-    source, config = agree(lambda: locate(folder.base_of(role), weights=False)), model.decoder.config
+    source, config = agree(lambda: locate_model(folder.base_of(role), weights=False)), model.decoder.config
 
     def write_adapter(params: Params) -> None:
         assert model.base
         with files.staged(folder.adapter_of(role)) as target:
-            save_adapter(target, source, config, params, model.base, model.head_meanings)
+            save_adapter(target, source, config, params, model.base, model.head_info)
 
     if model.base:
         on_leader_with(model.params, write_adapter)
-    save_merged(folder.model_of(role), source, config, model.params, model.base, model.head_meanings, dtype)
+    save_merged(folder.model_of(role), source, config, model.params, model.base, model.head_info, dtype)

@@ -30,21 +30,21 @@ from jaxrl_lm.config import (
 from jaxrl_lm.data import Table
 from jaxrl_lm.errors import UserError, say
 from jaxrl_lm.judges import (
-    LOWEST,
-    PAIRWISE,
-    STANDARD,
+    LOWEST_PROBABILITY,
+    PAIRWISE_KEYWORDS,
+    REWARD_KEYWORDS,
     TEMPLATE_COLUMNS,
     Classifier,
-    Comparer,
-    FollowUps,
-    Panel,
+    FollowUpReward,
+    Grader,
+    PairwiseJudge,
+    ProcessRewardModel,
     RewardFunction,
-    StepScorer,
-    Term,
+    RewardTerm,
+    assistant_texts,
     default_output,
-    own_texts,
 )
-from jaxrl_lm.models import PREFERENCE, PROCESS, REWARD, Text, locate, read_decoder_config, read_json
+from jaxrl_lm.models import Scoring, Text, locate_model, read_decoder_config, read_json
 from jaxrl_lm.runtime import Model
 from jaxrl_lm.signatures import split_signature
 
@@ -53,24 +53,26 @@ _CHECKER, _EXTRACTOR = "jaxrl_lm.answers:correct_number", "jaxrl_lm.answers:fina
 _CHECKED = 1000  # Rows that decide on the reward. Any row without a number is then refused by name.
 # For each use of a model: what it is called, the key of a function that it stands in for, its class and its options.
 _USES: dict[str, tuple[str, str, Callable[..., Any], tuple[str, ...]]] = {
-    REWARD: ("a sequence classifier", "fn", Classifier, ("label", "output", "include_prompt")),
-    PROCESS: ("a process model", "spans", StepScorer, ("label", "output", "step_separator")),
-    PREFERENCE: ("a pairwise judge", "pairwise", Comparer, ("rubric",)),
-    "follow_ups": ("read for follow-ups", "fn", FollowUps, ("follow_ups",)),
+    Scoring.REWARD: ("a sequence classifier", "fn", Classifier, ("label", "output", "include_prompt")),
+    Scoring.PROCESS: ("a process model", "spans", ProcessRewardModel, ("label", "output", "step_separator")),
+    Scoring.PREFERENCE: ("a pairwise judge", "pairwise", PairwiseJudge, ("rubric",)),
+    "follow_ups": ("read for follow-ups", "fn", FollowUpReward, ("follow_ups",)),
 }
 _LABEL_READERS = ((correct_number, expected_number), (correct_math, expected_math), (toolrl, read_target))
 
 
-def build_panels(reward: ConfigDict, policy: Model, stop_ids: tuple[int, ...], tables: Sequence[Table]) -> list[Panel]:
+def build_graders(
+    reward: ConfigDict, policy: Model, stop_ids: tuple[int, ...], tables: Sequence[Table]
+) -> list[Grader]:
     """One for each table. They share their models."""
     check(reward)
     found = sections(reward)
     loaded = {term: _load(term, settings, policy) for term, settings in found.items()}
 
-    def build(table: Table) -> Panel:
+    def build(table: Table) -> Grader:
         terms, pairwise, answer = [], None, None
         for term, (key, fn, name) in loaded.items():
-            is_model, given = "model" in found[term], PAIRWISE if key == "pairwise" else STANDARD
+            is_model, given = "model" in found[term], PAIRWISE_KEYWORDS if key == "pairwise" else REWARD_KEYWORDS
             columns = [x for x in table.columns if x in TEMPLATE_COLUMNS or not is_model]
             timeout = None if is_model else reward.timeout
             function = RewardFunction(fn, name, columns, table.name, timeout=timeout, given=given, on_mesh=is_model)
@@ -80,11 +82,11 @@ def build_panels(reward: ConfigDict, policy: Model, stop_ids: tuple[int, ...], t
             if key == "pairwise":
                 pairwise = function
             else:
-                terms.append(Term(term, function, key == "spans", found[term].get("weight", 1.0)))
+                terms.append(RewardTerm(term, function, key == "spans", found[term].get("weight", 1.0)))
         if reward.answer is not None:
             extract = _on_last_reply(load_function(reward.answer, "reward.answer"))
             answer = RewardFunction(extract, function_name(reward.answer), (), timeout=reward.timeout)
-        return Panel(policy.tokenizer, stop_ids, terms, pairwise, answer)
+        return Grader(policy.tokenizer, stop_ids, terms, pairwise, answer)
 
     return [build(table) for table in tables]
 
@@ -110,7 +112,10 @@ def _on_last_reply(extract: Callable[..., Any]) -> Callable[..., list[Any]]:
     def answers(completions: Sequence[Text], cut_off: Sequence[bool], in_reasoning: Sequence[bool]) -> list[Any]:
         flags = {"cut_off": cut_off, "in_reasoning": in_reasoning}
         return [
-            extract("".join(own_texts(x)[-1:]), **{name: flag[i] for name, flag in flags.items() if name in parameters})
+            extract(
+                "".join(assistant_texts(x)[-1:]),
+                **{name: flag[i] for name, flag in flags.items() if name in parameters},
+            )
             for i, x in enumerate(completions)
         ]
 
@@ -130,17 +135,17 @@ def _load(term: str, settings: Mapping[str, Any], policy: Model) -> tuple[str, C
         del options[name]
     if term and key == "pairwise":
         raise UserError(f"{section}.model is {called}, which gives no score to add up. Set it as reward.model alone.")
-    if build is StepScorer:
-        options.setdefault("output", LOWEST)
+    if build is ProcessRewardModel:
+        options.setdefault("output", LOWEST_PROBABILITY)
     scorer = build(path, **options, mesh=policy.mesh)
     scorer._tokenizer.date = policy.tokenizer.date  # A chat template may print it, and a resumed run must not notice.
     return key, scorer, path
 
 
 def use_of_model(term: str, settings: Mapping[str, Any]) -> str:
-    folder, section = locate(settings["model"], weights=False), section_name(term)
+    folder, section = locate_model(settings["model"], weights=False), section_name(term)
     if read_json(folder / "config.json").get("model_type") == "distilbert":
-        return REWARD
+        return Scoring.REWARD
     if scoring := read_decoder_config(folder).scoring:
         return scoring.task
     if not settings.keys() & {"rubric", "follow_ups"}:
@@ -148,18 +153,18 @@ def use_of_model(term: str, settings: Mapping[str, Any]) -> str:
             f"{section}.model={settings['model']} is a language model, not a classifier. To ask it which of two "
             f"responses is better, set reward.rubric=... To score by follow-ups, set {section}.follow_ups=true."
         )
-    return "follow_ups" if "follow_ups" in settings else PREFERENCE
+    return "follow_ups" if "follow_ups" in settings else Scoring.PREFERENCE
 
 
 def settle_reward(config: ConfigDict) -> None:
     """Fills in what depends on the kind of judge. A pairwise one takes the place of a stage that compares rewards."""
     own = sections(config.reward).get("", {})
     use = use_of_model("", own) if "model" in own else None
-    if config.reward.output is None and use == PROCESS:
-        config.reward.output = LOWEST
+    if config.reward.output is None and use == Scoring.PROCESS:
+        config.reward.output = LOWEST_PROBABILITY
     elif config.reward.output is None:
-        config.reward.output = default_output(own["model"]) if use == REWARD else "probability"
-    if "pairwise" in own or use == PREFERENCE:
+        config.reward.output = default_output(own["model"]) if use == Scoring.REWARD else "probability"
+    if "pairwise" in own or use == Scoring.PREFERENCE:
         for stream in ("", *config.streams):
             _let_judge_give_preference((config.streams[stream] if stream else config).stages, stream_prefix(stream))
 
@@ -180,16 +185,16 @@ def _let_judge_give_preference(stages: ConfigDict, prefix: str) -> None:
         )
 
 
-def check_use(config: ConfigDict, panel: Panel, wanted: Collection[str]) -> None:
+def check_use(config: ConfigDict, grader: Grader, wanted: Collection[str]) -> None:
     """Refuses a judge that the method, which takes the arrays `wanted`, cannot use."""
     name = next(iter(sources(config.reward)), "reward.answer")
-    used = {"reward", "reward_terms", *["preference"] * bool(panel.pairwise)} if panel.gives_rewards else {"answer"}
+    used = {"reward", "reward_terms", *["preference"] * bool(grader.pairwise)} if grader.gives_rewards else {"answer"}
     if config.source == "data" and not used & set(wanted):
         raise UserError(f"{name} is set, but would have no effect: this method takes no reward. Remove it.")
-    for array in {"ref_rewards", "segment_value"} & set(wanted) if panel.pairwise else ():
+    for array in {"ref_rewards", "segment_value"} & set(wanted) if grader.pairwise else ():
         raise UserError(f"{name} only compares episodes within a group, but {array} needs a score for each alone.")
     size = (config.selection.pick.samples or config.group_size) + bool(config.auxiliary)
-    if panel.pairwise and size < 2 and config.rollout.fn is None:
+    if grader.pairwise and size < 2 and config.rollout.fn is None:
         raise UserError(f"{name} compares the episodes of a group, so group_size must be at least 2.")
 
 

@@ -15,17 +15,17 @@ from jaxrl_lm.errors import UserError
 from jaxrl_lm.models import (
     ADAPTER_CONFIG,
     Params,
-    adapter_in,
-    additions_of,
-    base_of,
+    adapter_and_heads,
+    base_params,
     cast_matrices,
-    check_is_usable,
-    load_body,
-    load_factors,
+    check_classifier_use,
+    combine_params,
+    find_lora,
+    init_lora_factors,
+    load_backbone,
     load_heads,
-    locate,
-    new_factors,
-    overlay,
+    load_lora_factors,
+    locate_model,
     stored_heads,
 )
 from jaxrl_lm.runtime import (
@@ -57,7 +57,7 @@ class Role:
 
     def own(self, params: Params) -> Params:
         """The leaves that are this role's alone. Only they are trained, moved and checkpointed."""
-        return additions_of(params) if self.base else params
+        return adapter_and_heads(params) if self.base else params
 
     def _store(self, params: Params) -> Params:
         """Small changes would vanish in bfloat16, so only weights that make none are kept in the compute dtype."""
@@ -71,12 +71,12 @@ class Role:
         """The role's own leaves, as a run begins."""
         if not self.base:
             return self._store(load_weights(self.path, self.model, seed))
-        folder, config, abstract = locate(self.path), self.model.decoder.config, self.model.params
-        check_is_usable(folder, config, abstract)
+        folder, config, abstract = locate_model(self.path), self.model.decoder.config, self.model.params
+        check_classifier_use(folder, config, abstract)
         own = {"heads": load_heads(folder, config, abstract["heads"], seed)} if "heads" in abstract else {}
         if (folder / ADAPTER_CONFIG).is_file():
-            return own | load_factors(folder, config, abstract)
-        return own | (new_factors(abstract, seed) if adapter_in(abstract) else {})
+            return own | load_lora_factors(folder, config, abstract)
+        return own | (init_lora_factors(abstract, seed) if find_lora(abstract) else {})
 
     def with_value_start(self, params: Params, start: jax.Array) -> Params:
         """The parameters with `start` added to the bias of each new head. A classifier's head has no bias."""
@@ -84,20 +84,20 @@ class Role:
         for name in self.new_heads:
             if (bias := params["heads"][name].get("bias")) is not None:
                 heads[name] = {"bias": jax.jit(_add_if_finite, out_shardings=bias.sharding)(bias, start)}
-        return overlay(params, {"heads": heads})
+        return combine_params(params, {"heads": heads})
 
     def abstract_base(self) -> Params:
-        return base_of(self.abstract_params())
+        return base_params(self.abstract_params())
 
     def load_base(self) -> Params:
         assert self.base is not None
-        return load_body(locate(self.base), self.model.decoder.config, self.abstract_base())
+        return load_backbone(locate_model(self.base), self.model.decoder.config, self.abstract_base())
 
     def follow(self, own: Params, params: Mapping[str, Params], step: int) -> Params:
         """The role's parameters once step number `step` has led to `params`. `own` may be used up."""
         if self.follows and (self.follow_rate or (self.copy_every and step % self.copy_every == 0)):
             anchor = self.own(params[self.anchor]) if self.anchor else None
-            return overlay(own, self._move(self.own(own), self.own(params[self.follows]), anchor))
+            return combine_params(own, self._move(self.own(own), self.own(params[self.follows]), anchor))
         return own
 
     @functools.cached_property
@@ -131,7 +131,7 @@ def on_bases(
     def whole(role: Role, own: Params) -> Params:
         if (key := (role.base, role.model.decoder.config)) not in bases:
             bases[key] = get_base(role)
-        return overlay(role.model.params, bases[key], own)
+        return combine_params(role.model.params, bases[key], own)
 
     return {name: whole(role, own[name]) if role.base else own[name] for name, role in roles.items()}
 
@@ -188,7 +188,7 @@ def build_roles(config: ConfigDict, policy: Model, streams: Streams, sampled: Co
         keeps_heads = name in for_program and not leader and name not in streams.trained
         new: set[str | None] = set()
         if (wanted or keeps_heads) and not policy._shapes_only:
-            stored = set(stored_heads(locate(path)))
+            stored = set(stored_heads(locate_model(path)))
             new = wanted - stored
             wanted |= stored if keeps_heads else set()
         untrained = (needed & new) - {HEAD_OF[x] for x in streams.trained_readouts.get(leader or name, ())}

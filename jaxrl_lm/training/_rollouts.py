@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from jaxrl_lm.data import Example, prompt_to_sample
 from jaxrl_lm.errors import UserError, did_you_mean
 from jaxrl_lm.hosts import gather
-from jaxrl_lm.judges import Progress
+from jaxrl_lm.judges import TrainerProgress
 from jaxrl_lm.models import Params, Tokenizer
 from jaxrl_lm.rollouts import (
     BatchLayout,
@@ -168,12 +168,12 @@ class Rollouts:
             models={name: model.with_params(params[name]) for name, model in self.rows.models.items()},
             key=key,
             defaults=defaults,
-            panel=self.programs.panels[-1 if held_out else 0],
+            grader=self.programs.graders[-1 if held_out else 0],
             step=step,
             held_out=held_out,
             state=state,
             memory=memory,
-            progress=Progress(step, self._steps, step / per_epoch, -(-self._steps // per_epoch)),
+            progress=TrainerProgress(step, self._steps, step / per_epoch, -(-self._steps // per_epoch)),
         )
 
     def _in_batches(
@@ -222,7 +222,7 @@ class Rollouts:
             raise error(f"an episode of {actions} actions. Raise rollout.max_actions={config.rollout.max_actions}.")
         needed = _required(self._methods[stream])
         if "reward" in needed and any(x.reward is None for x in group if x._length):
-            how = "Score it with lm.score, or" if self.programs.panels[0] else f"{HOW_TO_REWARD} and use lm.score. Or"
+            how = "Score it with lm.score, or" if self.programs.graders[0] else f"{HOW_TO_REWARD} and use lm.score. Or"
             raise error(f"an episode without a reward, but its method takes one. {how} set one with x.replace.")
         if "preference" in needed and not is_fully_compared(group):
             raise error("a group whose episodes a pairwise judge has not all compared. Score it in one call.")

@@ -13,7 +13,7 @@ import optax
 from jaxrl_lm.config import Purpose
 from jaxrl_lm.errors import UserError, say
 from jaxrl_lm.hosts import place
-from jaxrl_lm.models import Params, overlay, trainable
+from jaxrl_lm.models import Params, combine_params, trainable_params
 from jaxrl_lm.runtime import replicated, shardings_of, with_shardings
 from jaxrl_lm.training._arrays import VALUE_START, array_name
 from jaxrl_lm.training._binding import Arrays
@@ -129,9 +129,9 @@ class Trainer:
                 jax.block_until_ready((grads, losses, passes))
                 if grads:
                     count = np.int32(number * config.minibatches + index)
-                    moving = {role: trainable(params[role]) for role in grads}, {x: optimizer[x] for x in grads}
+                    moving = {role: trainable_params(params[role]) for role in grads}, {x: optimizer[x] for x in grads}
                     trained, moved, info = self._updater(frozenset(grads))(*moving, grads, losses, count)
-                    params |= {role: overlay(params[role], x) for role, x in trained.items()}
+                    params |= {role: combine_params(params[role], x) for role, x in trained.items()}
                     optimizer |= moved
                     updates.append(info)
                 del grads

@@ -6,7 +6,6 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxrl_lm import models
 from jaxrl_lm.data import (
     QUESTIONS,
     SEPARATOR,
@@ -22,8 +21,16 @@ from jaxrl_lm.data import (
     tokenizer_for,
 )
 from jaxrl_lm.errors import UserError
-from jaxrl_lm.judges import scoring_as, until_last_reply
-from jaxrl_lm.models import PREFERENCE, PROCESS, REWARD, Scoring, Text, Tokenizer, conversation, without_early_turns
+from jaxrl_lm.judges import encode_comparison, until_last_reply, with_scoring
+from jaxrl_lm.models import (
+    Scoring,
+    Text,
+    Tokenizer,
+    common_prefix_length,
+    strip_trailing_padding,
+    to_conversation,
+    without_early_turns,
+)
 from jaxrl_lm.runtime import Model, Trajectory, TrajectoryGroup
 from jaxrl_lm.training._arrays import HIDDEN, POLICY
 from jaxrl_lm.training._method import Method
@@ -31,43 +38,43 @@ from jaxrl_lm.training._method import Method
 
 def with_task(model: Model, config: Mapping[str, Any]) -> Model:
     """An abstract model as the run with this config, or with this record of one, trains and saves it."""
-    task, (pad_id, pad_token) = config["model"].get("task"), models.padding(model.tokenizer)
-    padding: dict[str, Any] = {"pad_id": pad_id, "pad_token": pad_token}
+    task = config["model"].get("task")
+    padding: dict[str, Any] = {"pad_id": model.tokenizer.pad_id, "pad_token": model.tokenizer.pad_token}
     separator, own = config.get("step_separator") or SEPARATOR, model.decoder.config.scoring
     rubric = own.rubric if own and config["model"].get("rubric") is None else config["model"].get("rubric")
     scoring = {
-        REWARD: Scoring(REWARD, ("reward",), **padding),
-        PROCESS: Scoring(PROCESS, ("wrong", "right"), True, step_separator=separator, **padding),
-        PREFERENCE: Scoring(PREFERENCE, rubric=rubric),
+        Scoring.REWARD: Scoring(Scoring.REWARD, ("reward",), **padding),
+        Scoring.PROCESS: Scoring(Scoring.PROCESS, ("wrong", "right"), True, step_separator=separator, **padding),
+        Scoring.PREFERENCE: Scoring(Scoring.PREFERENCE, rubric=rubric),
     }.get(task)
-    if model.decoder.config.classifier and task not in (REWARD, PROCESS):
+    if model.decoder.config.classifier and task not in (Scoring.REWARD, Scoring.PROCESS):
         raise UserError(
             f"model.path={config['model']['path']} is a classifier, which predicts no tokens. Give it as reward.model, "
             "or train it further with the recipe reward_model."
         )
-    return model if scoring == own else scoring_as(model, scoring)
+    return model if scoring == own else with_scoring(model, scoring)
 
 
 def task_tokenizer(config: ConfigDict, policy: Model, method: Method, tables: Sequence[Table]) -> Tokenize | None:
     """How rows become tokens, if not in the usual way. Refuses what does not suit the task."""
     task = config.model.task
-    if config.model.rubric is not None and task != PREFERENCE:
+    if config.model.rubric is not None and task != Scoring.PREFERENCE:
         raise UserError("model.rubric is set, but would have no effect: model.task is not preference. Remove it.")
     if task is None:
         return None
     needed = {"source": "data", "eval.samples": 0, "auxiliary": None} | (
-        {"group_size": 2} if task == PREFERENCE else {}
+        {"group_size": 2} if task == Scoring.PREFERENCE else {}
     )
     for key, value in needed.items():
         if config[key] != value:
             raise UserError(f"model.task={task} needs {key}={value}. Set that, or set model.task to None.")
     readouts = {role: set(names) - {HIDDEN} for role, names in method.readouts.items()}
-    if task != PREFERENCE and readouts != {POLICY: {"value_after"}}:
+    if task != Scoring.PREFERENCE and readouts != {POLICY: {"value_after"}}:
         raise UserError(
             f"With model.task={task} the model is a classifier, so the loss and the metrics must take value_after, and "
             "no other readout but hidden."
         )
-    if task == PROCESS:
+    if task == Scoring.PROCESS:
         for table in tables:
             if table.layout != STEPS:
                 raise UserError(
@@ -77,7 +84,7 @@ def task_tokenizer(config: ConfigDict, policy: Model, method: Method, tables: Se
         return None
     is_literal = any({QUESTIONS, TRANSCRIPTS} & set(table.dialects) for table in tables)
     whole = functools.partial(_whole_texts, policy, config.max_length, config.group_size, is_literal)
-    return functools.partial(_both_orders, policy, config.max_length) if task == PREFERENCE else whole
+    return functools.partial(_both_orders, policy, config.max_length) if task == Scoring.PREFERENCE else whole
 
 
 def _whole_texts(
@@ -106,7 +113,7 @@ def _whole_texts(
         prompt = without_early_turns(prompt, lambda shorter: len(tokenizer.encode_prompt(shorter)) <= room)
         texts = encode_with(prompt)
         check_last_turn(*lengths(prompt, texts), limit)
-    if not (shared := min(models.shared_length(*texts), min(map(len, texts)) - 1)):
+    if not (shared := min(common_prefix_length(*texts), min(map(len, texts)) - 1)):
         rooted = [Trajectory(x[1:limit], [0] * len(x[1:limit]), len(x) <= limit, [(0, x[:1])]) for x in texts]
         return TrajectoryGroup(texts[0][:1], rooted), is_cut
     if isinstance(prompt, str):
@@ -121,17 +128,17 @@ def _whole_texts(
 def _whole_text(tokenizer: Tokenizer, prompt: Text, response: Text, is_literal: bool) -> list[int]:
     if isinstance(prompt, str) and isinstance(response, str):
         joined = prompt + response
-        ids = models.text_ids(tokenizer, tokenizer.escape(joined) if is_literal else joined, ended=True)
+        ids = tokenizer.encode_text(tokenizer.escape(joined) if is_literal else joined, add_eos=True)
     else:
-        ids = models.conversation_ids(tokenizer, conversation(prompt, until_last_reply(response)))
-    return models.until_read(ids, models.padding(tokenizer)[0])
+        ids = tokenizer.encode_conversation(to_conversation(prompt, until_last_reply(response)))
+    return strip_trailing_padding(ids, tokenizer.pad_id)
 
 
 def _both_orders(model: Model, limit: int, row: Row) -> tuple[TrajectoryGroup, bool]:
     """Two episodes of two actions: the letter of one response where the chosen comes first, and where it comes last."""
     scoring, (chosen, rejected) = model.decoder.config.scoring, map(until_last_reply, row.responses[:2])
     assert scoring is not None
-    (asked, swapped), letters, is_cut = models.comparison_ids(
+    (asked, swapped), letters, is_cut = encode_comparison(
         model.tokenizer, scoring.rubric, row.prompt, chosen, rejected, limit
     )
     orders = (letters, letters[::-1]) if asked != swapped else (letters, letters)  # Equal episodes are dropped.

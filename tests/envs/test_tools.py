@@ -12,7 +12,7 @@ from jaxrl_lm import UserError
 from jaxrl_lm.envs import Arithmetic, Renderer, Tools, calculator
 from jaxrl_lm.envs._calls import MARKS
 from jaxrl_lm.envs._interface import as_reset_result
-from jaxrl_lm.models import FORMAT, Tokenizer
+from jaxrl_lm.models import TOOL_CALL_FORMAT, Tokenizer
 from tests import tiny
 from tests.helpers import SMOLLM2
 
@@ -125,7 +125,7 @@ DEEPSEEK = DEEPSEEK.replace("|", "\uff5c").replace("_", "\u2581")
         ('Well. <function=repeat>{"text": "a"}</function>', ["aa"]),
         ("[repeat(text='a', case=null), repeat(text='b')]", ["aa", "bb"]),
         ('<function_calls>repeat(text="a")\nrepeat(text="b")</function_calls>', ["aa", "bb"]),
-        ("[repeat(text=open('x').read())]", [f"Error: write a call as {FORMAT}"]),
+        ("[repeat(text=open('x').read())]", [f"Error: write a call as {TOOL_CALL_FORMAT}"]),
         ('Well.[TOOL_CALLS] [{"name": "repeat", "arguments": {"text": "a"}}]', ["aa"]),
         ('[TOOL_CALLS]repeat[ARGS]{"text": "a"}[TOOL_CALLS]repeat[CALL_ID]x[ARGS]{"text": "b"}', ["aa", "bb"]),
         (DEEPSEEK.format('{"text": "```"}'), ["``````"]),
@@ -196,9 +196,9 @@ def test_tools_are_spelled_out_if_the_template_would_not_show_them(tmp_path, tem
 
 @pytest.mark.slow
 def test_smollm2_is_told_of_its_tools():
-    from jaxrl_lm.models import locate
+    from jaxrl_lm.models import locate_model
 
-    (prompt, reply), _ = conversation(Tokenizer(locate(SMOLLM2, weights=False)))
+    (prompt, reply), _ = conversation(Tokenizer(locate_model(SMOLLM2, weights=False)))
     assert prompt.startswith("<|im_start|>system\nYou can call these tools:")
     assert reply.startswith("\n<|im_start|>user\n<tool_response>")
 

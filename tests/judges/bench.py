@@ -9,7 +9,7 @@ from jaxrl_lm import rollouts
 from jaxrl_lm.config import make_config
 from jaxrl_lm.data import Row, Table
 from jaxrl_lm.runtime import Trajectory, describe_model
-from jaxrl_lm.training import build_panels
+from jaxrl_lm.training import build_graders
 from tests import tiny
 from tests.helpers import single_device
 
@@ -28,7 +28,7 @@ class Bench:
         """
         config, tokenizer = make_config({f"reward.{key}": x for key, x in settings.items()}), self.policy.tokenizer
         table = Table("rows", rows=[Row(1, prompt, [], columns or {})])
-        (panel,) = build_panels(config.reward, self.policy, tokenizer.stop_ids, [table])
+        (grader,) = build_graders(config.reward, self.policy, tokenizer.stop_ids, [table])
         models, prompt_ids = {"policy": self.policy}, tuple(tokenizer.encode_prompt(prompt))
         codec, from_data = rollouts.make_role_tokenizers(models, None)["policy"], options.get("from_data", False)
 
@@ -44,7 +44,7 @@ class Bench:
 
         rows = [rollouts.Row(b + 1, b, prompt, columns or {}, prompt_ids) for b in range(len(texts))]
         defaults = rollouts.SampleDefaults("policy", 1, 1.0, length)
-        inputs = rollouts.RolloutInputs(models, jax.random.key(0), defaults, panel, progress=options.get("progress"))
+        inputs = rollouts.RolloutInputs(models, jax.random.key(0), defaults, grader, progress=options.get("progress"))
         [groups], _, log = rollouts.run_programs(
             rollouts.Program(score), rows, rollouts.RolloutSettings(256, 1), inputs
         )

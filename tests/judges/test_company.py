@@ -9,7 +9,7 @@ from flax.traverse_util import flatten_dict
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.judges import Comparer, FollowUps, StepScorer
+from jaxrl_lm.judges import FollowUpReward, PairwiseJudge, ProcessRewardModel
 from jaxrl_lm.models import DistilBert, read_classifier_config
 from tests import tiny
 from tests.helpers import single_device
@@ -41,16 +41,16 @@ def write_distilbert(folder):
 
 
 def comparer(folder, mesh):
-    judge = Comparer(tiny.write_model(folder, "llama", max_position_embeddings=256), "Be kind.", mesh=mesh)
+    judge = PairwiseJudge(tiny.write_model(folder, "llama", max_position_embeddings=256), "Be kind.", mesh=mesh)
     return lambda prompts, completions, **groups: judge(prompts, completions, ["No"] * len(prompts), **groups)
 
 
 SCORERS = {
     "distilbert": lambda folder, mesh: jaxrl_lm.Classifier(write_distilbert(folder), "good", mesh=mesh),
     "decoder": lambda folder, mesh: jaxrl_lm.Classifier(write_classifier(folder, "Sequence", 2), "label_1", mesh=mesh),
-    "steps": lambda folder, mesh: StepScorer(write_classifier(folder, "Token", 2), mesh=mesh),
+    "steps": lambda folder, mesh: ProcessRewardModel(write_classifier(folder, "Token", 2), mesh=mesh),
     "comparer": comparer,
-    "follow_ups": lambda folder, mesh: FollowUps(tiny.write_model(folder, "llama"), mesh=mesh),
+    "follow_ups": lambda folder, mesh: FollowUpReward(tiny.write_model(folder, "llama"), mesh=mesh),
 }
 
 

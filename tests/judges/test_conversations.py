@@ -7,7 +7,7 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm.config import resolve
 from jaxrl_lm.judges._texts import plain
-from jaxrl_lm.models import Tokenizer, comparison_ids
+from jaxrl_lm.models import Tokenizer, encode_comparison
 from jaxrl_lm.training import make_plan
 from tests import tiny
 from tests.helpers import single_device
@@ -49,7 +49,7 @@ def test_judges_without_a_template_read_calls_reasoning_and_prefills(llama):
     assert plain(chat("a"), [CALLER]) == ("a\n", TIDE) and plain(chat("a", "It is"), " red") == ("a\nIt is", " red")
 
     def question(prompt, first, second):
-        return tokenizer.decode(comparison_ids(tokenizer, None, prompt, first, second, 999)[0][0], [])
+        return tokenizer.decode(encode_comparison(tokenizer, None, prompt, first, second, 999)[0][0], [])
 
     assert f"A:\n{TIDE}\n\nResponse B:\n<think>\nhm\n</think>\n\nx\n" in question(chat("a"), [CALLER], reasoned)
     assert "Request:\na\n\nResponse A:\nIt is red\n" in question(chat("a", "It is"), " red", " not")

@@ -8,7 +8,7 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm import UserError, advantages
 from jaxrl_lm.config import resolve
-from jaxrl_lm.judges import Progress
+from jaxrl_lm.judges import TrainerProgress
 from jaxrl_lm.judges._spans import token_bounds
 from jaxrl_lm.rollouts import RolloutLog
 from jaxrl_lm.runtime import Trajectory
@@ -218,7 +218,7 @@ def test_a_function_gets_the_progress_and_can_log(bench):
         log_extra("size", [len(x) for x in completions])
         return [trainer_state.global_step / trainer_state.max_steps + trainer_state.epoch] * len(completions)
 
-    rollout = bench.rollout({"fn": curriculum}, [["a"]], progress=Progress(3, 12, 1.5, 6))
+    rollout = bench.rollout({"fn": curriculum}, [["a"]], progress=TrainerProgress(3, 12, 1.5, 6))
     assert (rollout.arrays["reward"].sum(), rollout.counts["judge/loss"]) == (1.75, 1.5)
     assert rollout.groups[0][0].extras == {"size": 1}
 

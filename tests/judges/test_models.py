@@ -7,8 +7,8 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.judges import Comparer, FollowUps
-from jaxrl_lm.models import Tokenizer, comparison_ids
+from jaxrl_lm.judges import FollowUpReward, PairwiseJudge
+from jaxrl_lm.models import Tokenizer, encode_comparison
 from tests import tiny
 from tests.helpers import single_device
 from tests.judges.bench import Bench, texts_of, write_classifier
@@ -90,19 +90,19 @@ def test_a_language_model_judges_by_two_tokens_in_both_orders(tmp_path, bench, t
 
 def test_a_question_keeps_text_as_text_and_fits_in_both_orders(llama):
     tokenizer = Tokenizer(llama)
-    questions, _, is_cut = comparison_ids(tokenizer, "<s>", "?", "<|end|>", "[" + "x" * 500 + "]", 128)
+    questions, _, is_cut = encode_comparison(tokenizer, "<s>", "?", "<|end|>", "[" + "x" * 500 + "]", 128)
     assert is_cut
     assert [(len(x), x.count(tiny.EOS), x.count(tiny.BOS)) for x in questions] == [(127, 1, 0)] * 2
     assert all(
         part in tokenizer.decode(x, ()) for x in questions for part in ("<s>", "\n<|end|>\n", "[x", "x...x", "x]")
     )
     with pytest.raises(UserError, match="cannot judge: the rubric and the question leave no room"):
-        Comparer(llama, "x" * 100, mesh=single_device())
+        PairwiseJudge(llama, "x" * 100, mesh=single_device())
 
 
 def test_follow_ups(llama):
     def reward(*categories):
-        return FollowUps(llama, categories, mesh=single_device())([CHAT, "Hi"], ["Yo", "Yo"])
+        return FollowUpReward(llama, categories, mesh=single_device())([CHAT, "Hi"], ["Yo", "Yo"])
 
     tokenizer = Tokenizer(llama)
     context = tokenizer.encode_prompt("<|start|>user\nHi<|end|>\n<|start|>assistant\nYo<|end|>\n<|start|>user\n")

@@ -5,7 +5,7 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.judges import Comparer
+from jaxrl_lm.judges import PairwiseJudge
 from tests import tiny
 from tests.helpers import pack_groups, trainer_for, vowels
 from tests.judges.bench import Bench, write_classifier
@@ -98,7 +98,7 @@ def test_a_preference_model_learns_both_orders_and_keeps_its_rubric(tmp_path, se
     assert (last["accuracy"], last["consistency"]) == (1, 1)
     pairs = [(x["chosen"], x["rejected"]) for x in RANKED]
     first, second = zip(*pairs, *(x[::-1] for x in pairs), strict=True)
-    wins = np.reshape(Comparer(tmp_path / "model")(["?"] * 6, first, second), (2, 3))
+    wins = np.reshape(PairwiseJudge(tmp_path / "model")(["?"] * 6, first, second), (2, 3))
     assert -np.log([wins[0], 1 - wins[1]]).mean() == pytest.approx(last["loss"], abs=1e-5)
     plan = trainer_for("inpo", settings_for(reward__model=str(tmp_path / "model"))).plan
     assert "preference" in plan.rollouts.programs.blank()

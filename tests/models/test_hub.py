@@ -75,16 +75,16 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_a_name_may_end_in_a_revision(hub):
-    assert [_hub.locate(f"org/tiny{x}").name for x in ("", "@v2", f"@{NEW}")] == [OLD, NEW, NEW]
+    assert [_hub.locate_model(f"org/tiny{x}").name for x in ("", "@v2", f"@{NEW}")] == [OLD, NEW, NEW]
     assert _hub.download_size("org/tiny@v2") == (hub.folders[NEW] / "model.safetensors").stat().st_size
 
 
 def test_a_busy_hub_is_asked_again_and_a_missing_model_is_not(hub):
     hub.failures += [503, 429]
-    assert _hub.locate("org/tiny").name == OLD and len(hub.pauses) == 2
+    assert _hub.locate_model("org/tiny").name == OLD and len(hub.pauses) == 2
     hub.failures += [404]
     with pytest.raises(UserError, match="could not be fetched") as caught:
-        _hub.locate("org/other")
+        _hub.locate_model("org/other")
     assert type(caught.value) is UserError and len(hub.pauses) == 2
 
 
@@ -97,10 +97,10 @@ def test_a_hub_that_stays_busy_ends_the_command_with_the_status_for_trying_later
 
 
 def test_a_data_set_stays_at_the_commit_that_was_read_first(hub):
-    with _revisions.pinned({}) as commits:
+    with _revisions.pin_revisions({}) as commits:
         assert _revisions.dataset_revision("org/rows", None) == OLD
     hub.refs["main"] = NEW
-    with _revisions.pinned(commits):
+    with _revisions.pin_revisions(commits):
         assert [_revisions.dataset_revision("org/rows", x) for x in (None, "v2")] == [OLD, NEW]
 
 

@@ -14,7 +14,7 @@ from jaxrl_lm import UserError
 from jaxrl_lm.config import parse_value, resolve
 from jaxrl_lm.data import Encoder, Stream, add_targets, encode, prompt_to_sample, read_table
 from jaxrl_lm.envs._calls import find_calls
-from jaxrl_lm.models import Tokenizer, _scored_text, normal_form
+from jaxrl_lm.models import Tokenizer, _scored_text, normalize_messages
 from jaxrl_lm.training import make_plan
 from tests import tiny
 from tests.helpers import single_device, vowels
@@ -130,7 +130,7 @@ def test_a_null_argument_is_padding_in_parquet_and_a_value_in_json(tokenizer_of)
     ],
 )
 def test_every_spelling_of_a_call_has_the_same_normal_form(spelling):
-    assert normal_form([spelling]) == [CALLER] == normal_form([CALLER])
+    assert normalize_messages([spelling]) == [CALLER] == normalize_messages([CALLER])
 
 
 @given(st.dictionaries(st.text(), st.text() | st.just("</tool_call>") | st.integers() | st.none(), max_size=3))
@@ -291,7 +291,7 @@ def test_a_judge_reads_the_reasoning_and_a_well_formed_conversation_of_any_lengt
     tokenizer, messages = tokenizer_of(R1), chat("a", "x", "b" + "-" * 40 + "c", "hm</think>y")
 
     def read(limit):
-        ids = _scored_text.ids_within(messages, lambda x: _scored_text.conversation_ids(tokenizer, x), limit)
+        ids = _scored_text.encode_within(messages, lambda x: _scored_text.conversation_ids(tokenizer, x), limit)
         return "".join(tokenizer.pieces(ids))
 
     reply = "<|end|>[assistant]<think>\nhm</think>y<|end|>"
@@ -336,7 +336,7 @@ def test_calls_and_results_may_be_parts_of_the_content(tokenizer_of):
 
 def test_a_call_that_follows_a_reply_keeps_its_reasoning():
     call = {"role": "function_call", "content": json.dumps(CALL["function"]), "thinking": "Look it up."}
-    assert normal_form([*chat("a", "b"), call])[2:] == [CALLER | {"reasoning_content": "Look it up."}]
+    assert normalize_messages([*chat("a", "b"), call])[2:] == [CALLER | {"reasoning_content": "Look it up."}]
 
 
 def test_marks_on_ranges_of_a_reply_are_refused():

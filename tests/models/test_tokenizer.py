@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrl_lm import UserError
-from jaxrl_lm.models import Tokenizer, load_pretrained
+from jaxrl_lm.models import Tokenizer, load_hf_tokenizer
 from tests.tiny import BOS, EOS, START, TEMPLATE, write_tokenizer
 
 ASK = [{"role": "user", "content": "Hi"}]
@@ -21,7 +21,7 @@ def tokenizer(llama):
 @pytest.mark.parametrize("completion", ["red", "7", " red"])
 def test_no_token_straddles_the_boundary(tmp_path, metaspace, completion):
     tokenizer = Tokenizer(write_tokenizer(tmp_path, metaspace=metaspace))
-    reference = load_pretrained(tmp_path)
+    reference = load_hf_tokenizer(tmp_path)
     assert len(reference.encode("Colour: red")) < len(reference.encode("Colour: ")) + 1, (
         "the vocabulary must merge here"
     )
@@ -58,7 +58,7 @@ def test_text_ends_with_exactly_one_eos(tokenizer):
 def test_a_conversation_has_the_templates_ids_and_only_replies_are_actions(llama, tokenizer):
     rest = [{"role": role, "content": text} for role, text in (("assistant", "A"), ("user", "?"), ("assistant", "BC"))]
     ids, turns = tokenizer.encode_response(ASK, rest)
-    reference = load_pretrained(llama)
+    reference = load_hf_tokenizer(llama)
     # The template's newline after the last stop token is no action: a sampler would have stopped.
     assert tokenizer.encode_prompt(ASK) + ids == reference.apply_chat_template(ASK + rest)["input_ids"][:-1]
     by_turn = [reference.decode([x for x, t in zip(ids, turns, strict=True) if t == turn]) for turn in (0, 1)]
@@ -113,5 +113,5 @@ def test_code_that_came_with_a_model_is_not_run(tmp_path):
 @pytest.mark.parametrize("text", ["red a", "<s>red a"])
 def test_plain_text_has_the_ids_of_the_whole_text(tmp_path, text):
     tokenizer = Tokenizer(write_tokenizer(tmp_path, adds_bos=True, metaspace=True))
-    expected = load_pretrained(tmp_path).encode(text, add_special_tokens=not text.startswith("<s>"))
+    expected = load_hf_tokenizer(tmp_path).encode(text, add_special_tokens=not text.startswith("<s>"))
     assert tokenizer.encode_prompt("") + tokenizer.encode_response("", text)[0] == [*expected, EOS]

@@ -18,7 +18,7 @@ import tokenizers
 
 from jaxrl_lm import UserError
 from jaxrl_lm.data import encode, read_table
-from jaxrl_lm.models import Tokenizer, conversation, conversation_ids, load_pretrained
+from jaxrl_lm.models import Tokenizer, conversation_ids, load_hf_tokenizer, to_conversation
 from tests import tiny
 
 if not (_trl := importlib.util.find_spec("trl")):
@@ -197,7 +197,7 @@ def loaded(request, tmp_path_factory):
     backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     backend.add_special_tokens([TEMPLATES[name]])
     backend.save(str(folder / "tokenizer.json"))
-    return name, Tokenizer(folder), load_pretrained(folder)
+    return name, Tokenizer(folder), load_hf_tokenizer(folder)
 
 
 def test_whatever_is_sampled_reaches_a_reward_model_and_is_trained_whole(loaded):
@@ -208,7 +208,7 @@ def test_whatever_is_sampled_reaches_a_reward_model_and_is_trained_whole(loaded)
         pieces = ["<think>", "</think>", "</think>", "\n", " ", "<tool_call>", '"']
         text = "".join(rng.sample(words + rng.choices(pieces, k=4), 7))
         tokenizer = ours.with_template_inputs(kwargs={"enable_thinking": bool(i % 2)})
-        read = conversation_ids(tokenizer, conversation(question, text))
+        read = conversation_ids(tokenizer, to_conversation(question, text))
         for ids in (read, tokenizer.encode_episode(question, text)[0]):
             assert re.findall(r"w\dx", ours.decode(ids, [])) == re.findall(r"w\dx", text), text
 

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxrl_lm
-from jaxrl_lm.judges import StepScorer
+from jaxrl_lm.judges import ProcessRewardModel
 from jaxrl_lm.models import _shards, read_decoder_config
 from tests import tiny
 from tests.helpers import distance, tiered, vowels
@@ -242,7 +242,7 @@ def test_process_models(tmp_path, settings_for, case):
     folder = jaxrl_lm.train("process_reward_model", tmp_path / "run", settings).workdir / "model"
     ids = transformers.AutoTokenizer.from_pretrained(folder).encode("Count1\nx y\n3\n", return_tensors="pt")
     expected = load(folder, "TokenClassification")(ids).logits[0, [6, 10, 12]].softmax(-1)[:, 1].detach()
-    assert_allclose([x[2] for x in StepScorer(folder)(["Count"], ["1\nx y\n3"])[0]], expected, atol=1e-5)
+    assert_allclose([x[2] for x in ProcessRewardModel(folder)(["Count"], ["1\nx y\n3"])[0]], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("case", tiered(["qwen3", "gemma3"]))

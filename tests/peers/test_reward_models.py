@@ -8,7 +8,7 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import losses
-from jaxrl_lm.judges import StepScorer
+from jaxrl_lm.judges import ProcessRewardModel
 from tests import tiny
 from tests.helpers import distance, pack_groups, roll_out, trainer_for
 from tests.judges.bench import Bench, write_classifier
@@ -99,7 +99,7 @@ def test_transformers_gives_a_saved_process_model_the_same_scores(tmp_path, sett
     run = jaxrl_lm.train("process_reward_model", tmp_path, settings)
     model, tokenizer = load(transformers.AutoModelForTokenClassification, tmp_path / "model")
     logits = model(**tokenizer("Count1\nx y\n3\n", return_tensors="pt")).logits[0, [6, 10, 12]]
-    (spans,) = StepScorer(tmp_path / "model")(["Count"], ["1\nx y\n3"])
+    (spans,) = ProcessRewardModel(tmp_path / "model")(["Count"], ["1\nx y\n3"])
     np.testing.assert_allclose([x[2] for x in spans], logits.softmax(-1)[:, model.config.label2id["right"]], atol=1e-5)
     loss = torch.nn.functional.cross_entropy(logits, torch.tensor([1, 0, 1]))
     assert run.evaluations[-1]["metrics"]["loss"] == pytest.approx(loss.item(), abs=1e-5)

@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 
 from jaxrl_lm.envs import Renderer, ResetResult
-from jaxrl_lm.models import Tokenizer, load_pretrained
+from jaxrl_lm.models import Tokenizer, load_hf_tokenizer
 from jaxrl_lm.runtime import encode_trajectory
 from tests import tiny
 from tests.envs.test_long_games import check_game
@@ -43,7 +43,7 @@ def write(folder, name):
     (folder / "config.json").write_text(json.dumps({"model_type": family} | listed))
     template = (Path(_trl.origin).with_name("chat_templates") / f"{name}.jinja").read_text()
     (folder / "chat_template.jinja").write_text(template)
-    return Tokenizer(folder), load_pretrained(folder)
+    return Tokenizer(folder), load_hf_tokenizer(folder)
 
 
 @pytest.mark.parametrize("system", [[], [SYSTEM]])

@@ -7,7 +7,7 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm import UserError
 from jaxrl_lm.mdp import episode_mean, masked_sum
-from jaxrl_lm.models import Meaning
+from jaxrl_lm.models import HeadInfo
 from jaxrl_lm.search import ILQL, MCTS, RMOD, VAS, BestOfN, DeAL, ValueBeam
 from jaxrl_lm.training._head_meanings import head_meanings
 from tests import tiny
@@ -61,8 +61,8 @@ def generate(llama, critic):
     model, loaded = (jaxrl_lm.load_model(x, mesh=single_device()) for x in (llama, critic))
 
     def run(states, units="rewards", **how):
-        meanings = dict.fromkeys(("value", "q", "q2"), Meaning(("a loss",), states, units))
-        own = dataclasses.replace(loaded, head_meanings=meanings)
+        meanings = dict.fromkeys(("value", "q", "q2"), HeadInfo(("a loss",), states, units))
+        own = dataclasses.replace(loaded, head_info=meanings)
         return jaxrl_lm.generate(["Hi"], model, critic=own, max_new_tokens=2, **how)
 
     return run

@@ -3,16 +3,16 @@
 import pytest
 
 from jaxrl_lm import UserError
-from jaxrl_lm.models import Meaning
-from jaxrl_lm.models._head_meanings import write_meanings
+from jaxrl_lm.models import HeadInfo
+from jaxrl_lm.models._head_meanings import write_head_info
 from tests import tiny
 from tests.helpers import trainer_for
 from tests.judges.bench import write_classifier
 
-VAS = Meaning(("jaxrl_lm.losses:vas",), ("prompts", "prefixes", "steps", "finished"))
-DRO = Meaning(("jaxrl_lm.losses:dro",), ("prompts",))
-SUCCESS = Meaning(("jaxrl_lm.losses:success_critic",), ("prefixes", "steps", "finished"), "log-odds")
-OWN = Meaning(("mine.py:loss",), ("finished",))
+VAS = HeadInfo(("jaxrl_lm.losses:vas",), ("prompts", "prefixes", "steps", "finished"))
+DRO = HeadInfo(("jaxrl_lm.losses:dro",), ("prompts",))
+SUCCESS = HeadInfo(("jaxrl_lm.losses:success_critic",), ("prefixes", "steps", "finished"), "log-odds")
+OWN = HeadInfo(("mine.py:loss",), ("finished",))
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ OWN = Meaning(("mine.py:loss",), ("finished",))
 )
 def test_a_frozen_head_must_suit_its_stage(tmp_path, settings_for, one_device, recipe, meaning, refusal):
     critic = write_classifier(tmp_path, "Sequence", 1, pad_token_id=tiny.EOS)
-    write_meanings(critic, {"value": meaning} if meaning else {})
+    write_head_info(critic, {"value": meaning} if meaning else {})
     settings = settings_for(data__path=tiny.SCORED, roles__critic__path=str(critic))
     if refusal:
         with pytest.raises(UserError, match=refusal):

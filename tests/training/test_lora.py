@@ -12,8 +12,8 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm import UserError
 from jaxrl_lm.cli import main
-from jaxrl_lm.models import base_of, overlay
-from jaxrl_lm.models._lora import factors_of
+from jaxrl_lm.models import base_params, combine_params
+from jaxrl_lm.models._lora import lora_factors
 from tests import tiny
 from tests.adapters import largest_gap, merged_weights, read_factors, write_adapter
 from tests.helpers import flat, pack_groups, roll_out, tiered, trainer_for, vowels, without_timing
@@ -95,10 +95,10 @@ def test_all_roles_hold_one_base_which_a_program_takes_once(settings_for, llama,
     trainer = trainer_for("oreo", settings_for(mesh__tensor=2, **changes, **LORA))
     state = trainer.first_state()
     assert set(state.params) == {"policy", "ref", "critic"}
-    assert len({tuple(buffers(base_of(x))) for x in state.params.values()}) == 1
+    assert len({tuple(buffers(base_params(x))) for x in state.params.values()}) == 1
     up = state.params["policy"]["layers"]["up"]
     assert [up[x].addressable_shards[0].data.shape for x in ("lora_a", "lora_b")] == [(2, 8, 2), (2, 2, 24)]
-    trained = flat([factors_of(state.params["policy"]), factors_of(state.params["critic"])]).size + tiny.WIDTH + 1
+    trained = flat([lora_factors(state.params["policy"]), lora_factors(state.params["critic"])]).size + tiny.WIDTH + 1
     assert sum(x.size for x in jax.tree.leaves(state.optimizer) if x.dtype == jnp.float32) == 2 * trained
 
     batch = pack_groups(trainer, [x.group for x in trainer.plan.data.train[:4]])[0].microbatches[0]
@@ -160,9 +160,9 @@ def test_the_sampler_agrees_with_rescoring_after_a_large_update(settings_for, ll
     changes |= {"sharded": {"mesh__tensor": 2}, "bfloat16": {"compute_dtype": "bfloat16"}}.get(case, {})
     trainer = trainer_for("grpo", settings_for(**changes))
     state = trainer.first_state()
-    before = buffers(base_of(state.params["policy"]))
+    before = buffers(base_params(state.params["policy"]))
     params = trainer.step(state)[0].params
-    assert buffers(base_of(params["policy"])) == before
+    assert buffers(base_params(params["policy"])) == before
     rollout = roll_out(trainer.plan, trainer.plan.data.train[:4], params)
     rescored = trainer.learners[""].read(params, pack_groups(trainer, rollout.groups), {"logp"}, 0)["logp"]
     np.testing.assert_allclose(rollout.arrays["sampler_logp"], rescored, atol=0.03 if case == "bfloat16" else 1e-5)
@@ -182,7 +182,7 @@ def test_an_update_that_bfloat16_weights_would_lose_reaches_the_sampler(settings
     changes = {"reward__fn": vowels, "compute_dtype": "bfloat16", "lora__rank": 2}
     trainer = trainer_for("grpo", settings_for(model__path=adapter, **changes))
     policy = trainer.first_state().params["policy"]
-    off = overlay(policy, jax.tree.map(jnp.zeros_like, factors_of(policy)))
+    off = combine_params(policy, jax.tree.map(jnp.zeros_like, lora_factors(policy)))
     draws = [roll_out(trainer.plan, trainer.plan.data.train[:4], {"policy": x}) for x in (policy, off)]
     assert not np.array_equal(*(x.arrays["sampler_logp"] for x in draws))
 
@@ -193,16 +193,16 @@ def test_a_target_averages_the_adapter_and_heads_of_its_critic(settings_for, one
     changes["stages__value_start__fn"] = None  # It would move both heads at once.
     trainer = trainer_for("ilql", settings_for(**changes, **LORA))
     state = trainer.first_state()
-    assert set(factors_of(state.params["target"])["layers"]) == {"value", "up"}
+    assert set(lora_factors(state.params["target"])["layers"]) == {"value", "up"}
 
     def moving(params):
-        return flat([factors_of(params), params["heads"]["q"]])
+        return flat([lora_factors(params), params["heads"]["q"]])
 
-    start, before = moving(state.params["critic"]), buffers(base_of(state.params["critic"]))
+    start, before = moving(state.params["critic"]), buffers(base_params(state.params["critic"]))
     params = trainer.step(state)[0].params
     assert np.abs(moving(params["critic"]) - start).max() > 5e-6
     np.testing.assert_allclose(moving(params["target"]), 0.75 * start + 0.25 * moving(params["critic"]), atol=3e-8)
-    assert all(buffers(base_of(x)) == before for x in params.values())
+    assert all(buffers(base_params(x)) == before for x in params.values())
 
 
 @pytest.mark.verify

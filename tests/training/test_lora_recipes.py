@@ -8,7 +8,7 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm import search
 from jaxrl_lm.judges._reading import load_frozen
-from jaxrl_lm.models import locate, read_outputs
+from jaxrl_lm.models import locate_model, read_classifier_head
 from jaxrl_lm.models._scoring import as_value_head
 from jaxrl_lm.recipes import _names
 from tests import tiny
@@ -24,7 +24,7 @@ def load_classifier(path):
     """As a judge loads it, with its one score as a value head."""
     model = load_frozen(path, None)
     config = model.decoder.config
-    head = as_value_head(*read_outputs(locate(path), config.family, config.scoring, config.width))
+    head = as_value_head(*read_classifier_head(locate_model(path), config.family, config.scoring, config.width))
     return model.with_params(model.params | {"heads": {"value": head}})
 
 
