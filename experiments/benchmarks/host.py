@@ -31,7 +31,7 @@ import jaxrl_lm
 from jaxrl_lm import hosts
 from jaxrl_lm.config import flatten, resolve
 from jaxrl_lm.hosts import decode, encode
-from jaxrl_lm.rollouts import LM, Row, _models, _scoring, _session
+from jaxrl_lm.rollouts import LM, Row, _services, _session
 from jaxrl_lm.sampling import _engine
 from jaxrl_lm.training import Plan, _batches, _huge_rewards, _loop, _rollouts, _stalls, make_plan
 
@@ -165,9 +165,9 @@ def make(args: argparse.Namespace) -> tuple[Plan, OtherHosts]:
     hosts.exchange, hosts.multihost_utils = others.exchange, others
     replace_everywhere("place", lambda tree, _: tree)
 
-    METER.watch("engine's scheduler", _models.Models, "submit", "tick")
+    METER.watch("engine's scheduler", _services.Models, "submit", "tick")
     METER.watch("messages at ticks", _session, "gather")
-    METER.watch("judging", _scoring.Scorer, "_score")
+    METER.watch("judging", _services.Scorer, "_score")
     METER.watch("judging", _session.Session, "_serve_caller")
     METER.watch("ordering, padding and joining", _rollouts.Rollouts, "_pad_on_hosts")
     return plan, others

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl_lm.answers import last_turn, opens_reasoning
-from jaxrl_lm.envs._calls import MARKS, find_calls, without_reasoning
-from jaxrl_lm.envs._interface import CutOff, ResetResult
+from jaxrl_lm.envs._environment import CutOff, ResetResult
+from jaxrl_lm.envs._tools import MARKS, find_calls, without_reasoning
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models import Messages, Text, Tokenizer, with_tool_instructions, without_tool_role
 from jaxrl_lm.runtime import restarted_prompt

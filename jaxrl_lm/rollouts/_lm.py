@@ -5,22 +5,18 @@ import dataclasses
 import itertools
 import numbers
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from jaxrl_lm.errors import UserError, did_you_mean
 from jaxrl_lm.models import Tokenizer
 from jaxrl_lm.rollouts._episode import Episode, Group
+from jaxrl_lm.rollouts._jobs import Job, Program, as_groups, at_place, current_place, derive
 from jaxrl_lm.rollouts._padding import as_trajectories
-from jaxrl_lm.rollouts._program import Program, as_groups
-from jaxrl_lm.rollouts._randomness import at_place, current_place, derive
 from jaxrl_lm.rollouts._row import Context, RoleTokenizer, Row
 from jaxrl_lm.runtime import READOUTS, Trajectory, encode_trajectory
 from jaxrl_lm.sampling import Request
-
-if TYPE_CHECKING:
-    from jaxrl_lm.rollouts._jobs import Job
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +53,7 @@ class SampleDefaults:
 class LM:
     """The models of a run, as a rollout program sees them. Calls of all programs share one engine."""
 
-    def __init__(self, job: "Job", row: Row | None, defaults: SampleDefaults) -> None:
+    def __init__(self, job: Job, row: Row | None, defaults: SampleDefaults) -> None:
         self._job, self._session, self._row, self._defaults = job, job.session, row, defaults
 
     @property

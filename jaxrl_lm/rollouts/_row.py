@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -11,6 +12,7 @@ from jaxrl_lm.data import as_text, tokenizer_for
 from jaxrl_lm.errors import UserError, did_you_mean
 from jaxrl_lm.judges import prompt_text
 from jaxrl_lm.models import Text, Tokenizer
+from jaxrl_lm.runtime import Model
 
 if TYPE_CHECKING:
     from jaxrl_lm.rollouts._episode import Episode
@@ -166,3 +168,24 @@ def handed_out(prompt: Text) -> Text:
 def taken_in(text: Text) -> Text:
     """A plain copy of a program's text or messages."""
     return text if isinstance(text, str) else copy.deepcopy(list(text))
+
+
+def make_role_tokenizers(models: Mapping[str, Model], stop_ids: tuple[int, ...] | None) -> dict[str, RoleTokenizer]:
+    """By role. Those that have the first one's tokenizer share its codec."""
+    codecs: dict[str, RoleTokenizer] = {}
+    for role, model in models.items():
+        tokenizer, first = model.tokenizer, next(iter(codecs.values()), None)
+        if first and tokenizer is first.tokenizer:
+            codecs[role] = first
+            continue
+        vocabulary = next((x.vocabulary for x in codecs.values() if _have_same_ids(x.tokenizer, tokenizer)), role)
+        own_stop_ids = tokenizer.stop_ids if first or stop_ids is None else stop_ids
+        codecs[role] = RoleTokenizer(
+            role, tokenizer, own_stop_ids, model.decoder.config.vocab_size, vocabulary, not first
+        )
+    return codecs
+
+
+@functools.lru_cache(32)
+def _have_same_ids(first: Any, second: Any) -> bool:
+    return bool(first.has_same_ids(second))

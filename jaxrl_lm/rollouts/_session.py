@@ -1,14 +1,10 @@
-"""Runs the programs of one step on the engine.
-
-Three threads work together. Programs run on the shared event loop. A driver thread does all work on the mesh: at each
-tick it meets the other hosts, swaps the programs' new requests with them, and advances the engines. The caller's thread
-runs the plain reward functions, which may need the main thread for signals.
-"""
+"""What programs are run with: settings, models and their tokenizers."""
 
 import asyncio
 import collections
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import itertools
 import queue
@@ -22,22 +18,49 @@ import jax
 
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.hosts import gather, handed_over, is_sharing, own_share
-from jaxrl_lm.judges import RewardFunction
+from jaxrl_lm.judges import Grader, RewardFunction, TrainerProgress
 from jaxrl_lm.rollouts._episode import Group
-from jaxrl_lm.rollouts._inputs import RolloutInputs, RolloutSettings
-from jaxrl_lm.rollouts._jobs import Job
-from jaxrl_lm.rollouts._lm import SampleDefaults, as_tuple
-from jaxrl_lm.rollouts._log import RolloutLog
-from jaxrl_lm.rollouts._models import Models, Names
-from jaxrl_lm.rollouts._plain import from_bytes, to_bytes
-from jaxrl_lm.rollouts._program import Program, as_groups
-from jaxrl_lm.rollouts._randomness import Key, as_key, make_task, row_keys
+from jaxrl_lm.rollouts._jobs import Job, Key, Program, as_groups, as_key, make_task, row_keys
+from jaxrl_lm.rollouts._lm import LM, SampleDefaults, as_tuple
 from jaxrl_lm.rollouts._row import Row
-from jaxrl_lm.rollouts._scoring import Scorer
-from jaxrl_lm.rollouts._state import Change, merge
-from jaxrl_lm.runtime import TrajectoryGroup
+from jaxrl_lm.rollouts._services import Models, Names, RolloutLog, Scorer
+from jaxrl_lm.rollouts._state import Change, from_bytes, merge, to_bytes
+from jaxrl_lm.runtime import Model, TrajectoryGroup
 from jaxrl_lm.sampling import Request, Sample
 from jaxrl_lm.timeouts import abandon_hung_code, drain, event_loop, run_in_thread, set_result
+
+
+@dataclasses.dataclass(frozen=True)
+class RolloutSettings:
+    """What stays the same from step to step."""
+
+    max_length: int
+    sequences: int  # How many are expected at once. The default number of slots is no larger.
+    slots: int | None = None
+    engine_memory: int | None = None  # Bytes on each device, for all engines together. None asks the device.
+    stop_ids: tuple[int, ...] | None = None  # In place of the policy's own.
+    temperature: float = 1.0  # Of readouts.
+    seed: int = 0
+    timeout: float | None = 600.0
+    max_calls: int = 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class RolloutInputs:
+    """What one run of the programs is given, besides its rows."""
+
+    models: Mapping[str, Model]  # By role, the policy first.
+    key: jax.Array
+    defaults: SampleDefaults
+    grader: Grader | None = None
+    first: int = 0  # The index of the first row among all that share `key`.
+    step: int = 0
+    held_out: bool = False
+    state: Mapping[Any, Any] = dataclasses.field(default_factory=dict)
+    memory: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The states of the stages.
+    progress: TrainerProgress | None = None
+    next_rows: Callable[[int], list[Row]] = lambda _: []  # All hosts call it together.
+
 
 _SETTLING_PASSES = 32  # Of the event loop, in which programs turn a tick's results into their next requests.
 _SETTLING_SECONDS = 1.0  # The driver waits no longer for a program that blocks the loop.
@@ -156,8 +179,9 @@ class Session:
         defaults: SampleDefaults,
         check: Callable[[Any], Any],
     ) -> Future[Any]:
-        self._jobs.append(job := Job(self, program, subject, key, order))
-        return self._on_loop(job.run(defaults, check))
+        job = Job(self, program, subject, key, order)
+        self._jobs.append(job)
+        return self._on_loop(job.run(LM(job, job.row, defaults), check))
 
     def _on_loop(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)

@@ -1,9 +1,7 @@
 """Searches, and guides that change the sampler's logits. Pass one of each to `jaxrl_lm.generate`."""
 
 from jaxrl_lm.sampling import Prefixes
-from jaxrl_lm.search._beams import Beam, BestOfN, ValueBeam
 from jaxrl_lm.search._guides import ILQL, RMOD, VAS, DeAL, Grounded, Mixture
-from jaxrl_lm.search._mcts import MCTS
-from jaxrl_lm.search._run import Search, Searcher, without_trace_cache
+from jaxrl_lm.search._searches import MCTS, Beam, BestOfN, Search, Searcher, ValueBeam, without_trace_cache
 
 __all__ = ["ILQL", "MCTS", "RMOD", "VAS", "Beam", "BestOfN", "DeAL", "Grounded", "Mixture", "Prefixes", "ValueBeam"]

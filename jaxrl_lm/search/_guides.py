@@ -1,8 +1,10 @@
 """Guides. A guide maps the next token's log-probabilities `[B, N, vocabulary]` and the prefixes to new logits."""
 
 import dataclasses
+import math
 import numbers
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,6 @@ import numpy as np
 
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.sampling import Prefixes, cond
-from jaxrl_lm.search._settings import check_numbers
 
 
 def _only(token: jax.Array, logp: jax.Array) -> jax.Array:
@@ -189,3 +190,15 @@ def _minimize_on_simplex(values: jax.Array) -> jax.Array:
     start = uniform, jnp.eye(size, dtype=values.dtype) - 1 / size, uniform, jnp.array(jnp.inf, values.dtype)
     weights = jax.lax.fori_loop(0, 40 * n * (n + 1), step, start)[2]
     return weights / weights.sum()
+
+
+def check_numbers(settings: Any, may_be_zero: tuple[str, ...] = ()) -> None:
+    """A field of type `int` is a count of at least 1, and one of type `float` a finite number."""
+    for field in dataclasses.fields(settings):
+        value, least = getattr(settings, field.name), int(field.name not in may_be_zero)
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+        name = f"{field.name} of {type(settings).__name__}"
+        if field.type is int and not (is_number and isinstance(value, numbers.Integral) and int(value) >= least):
+            raise UserError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+        if field.type is float and not is_number:
+            raise UserError(f"{name} must be a number, not {value!r}.")

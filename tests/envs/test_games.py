@@ -6,8 +6,7 @@ import pytest
 
 from jaxrl_lm import UserError
 from jaxrl_lm.envs import Maze, Wordle
-from jaxrl_lm.envs._wordle import marks
-from jaxrl_lm.envs._words import WORDS
+from jaxrl_lm.envs._games import WORDS, marks
 
 ACTIONS = ["move left", "move right", "move up", "move down"]
 OPEN = {(1, c) for c in range(1, 12) if c != 6} | {(r, c) for r in (2, 3, 4) for c in (3, 9)}

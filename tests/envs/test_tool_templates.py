@@ -12,7 +12,7 @@ import tokenizers
 import jaxrl_lm
 from jaxrl_lm import UserError
 from jaxrl_lm.envs import Renderer, Tools
-from jaxrl_lm.envs._interface import as_reset_result
+from jaxrl_lm.envs._environment import as_reset_result
 from jaxrl_lm.models import Tokenizer
 from jaxrl_lm.search import Grounded
 from tests import tiny

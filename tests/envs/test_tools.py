@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from jaxrl_lm import UserError
 from jaxrl_lm.envs import Arithmetic, Renderer, Tools, calculator
-from jaxrl_lm.envs._calls import MARKS
-from jaxrl_lm.envs._interface import as_reset_result
+from jaxrl_lm.envs._environment import as_reset_result
+from jaxrl_lm.envs._tools import MARKS
 from jaxrl_lm.models import TOOL_CALL_FORMAT, Tokenizer
 from tests import tiny
 from tests.helpers import SMOLLM2

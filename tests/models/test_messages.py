@@ -13,7 +13,7 @@ import jaxrl_lm
 from jaxrl_lm import UserError
 from jaxrl_lm.config import parse_value, resolve
 from jaxrl_lm.data import Encoder, Stream, add_targets, encode, prompt_to_sample, read_table
-from jaxrl_lm.envs._calls import find_calls
+from jaxrl_lm.envs._tools import find_calls
 from jaxrl_lm.models import Tokenizer, _scored_text, normalize_messages
 from jaxrl_lm.training import make_plan
 from tests import tiny

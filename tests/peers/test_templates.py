@@ -11,7 +11,7 @@ from jaxrl_lm.envs import Renderer, ResetResult
 from jaxrl_lm.models import Tokenizer, load_hf_tokenizer
 from jaxrl_lm.runtime import encode_trajectory
 from tests import tiny
-from tests.envs.test_long_games import check_game
+from tests.envs.test_transcript import check_game
 from tests.models.test_chat import SYSTEM, chat
 
 if not (_trl := importlib.util.find_spec("trl")):

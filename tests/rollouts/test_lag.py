@@ -10,7 +10,7 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.rollouts._lag import token_budget
+from jaxrl_lm.rollouts._batch_programs import token_budget
 from jaxrl_lm.sampling import Engine
 from jaxrl_lm.training import read_records
 from tests import tiny

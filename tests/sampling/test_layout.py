@@ -11,7 +11,7 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm.models import cast_matrices
 from jaxrl_lm.rollouts import RolloutSettings
-from jaxrl_lm.rollouts._models import Models
+from jaxrl_lm.rollouts._services import Models
 from jaxrl_lm.runtime import describe_model, shardings_of, with_shardings
 from jaxrl_lm.sampling import _layout, _sizes, _weights, choose_layout
 from tests import tiny

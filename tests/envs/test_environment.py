@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jaxrl_lm import UserError, timeouts
-from jaxrl_lm.envs import EnvFactory, ResetArgs, _instances, open_workers
+from jaxrl_lm.envs import EnvFactory, ResetArgs, _environment, open_workers
 from tests.envs.games import scripted
 from tests.helpers import ROOT
 
@@ -21,7 +21,7 @@ FINE = ("a", 1, False, False, {})
 def abandoned(monkeypatch):
     """Giving up for real would change how this process exits."""
     calls = []
-    monkeypatch.setattr(_instances, "abandon_hung_code", lambda: calls.append(True))
+    monkeypatch.setattr(_environment, "abandon_hung_code", lambda: calls.append(True))
     return calls
 
 
@@ -108,7 +108,7 @@ def test_failures_are_named():
             sys.exit(0)
 
     with pytest.raises(
-        UserError, match=r"Game, with seed 0, failed in step: SystemExit: 0 \(.*test_instances.py, line"
+        UserError, match=r"Game, with seed 0, failed in step: SystemExit: 0 \(.*test_environment.py, line"
     ):
         step_all(Quits)
     with pytest.raises(UserError, match="failed in its constructor: ZeroDivisionError"):
@@ -181,8 +181,7 @@ def test_the_last_resort_follows_the_earliest_of_overlapping_deadlines(monkeypat
 LOCKED = """
 import asyncio, re
 from jaxrl_lm import timeouts
-from jaxrl_lm.envs._instances import EnvFactory, EnvWorker
-from jaxrl_lm.envs._interface import ResetArgs
+from jaxrl_lm.envs._environment import EnvFactory, EnvWorker, ResetArgs
 
 timeouts.GRACE = 1
 maker = EnvFactory(lambda: re.match("(a+)+b", "a" * 99), "game", 1)

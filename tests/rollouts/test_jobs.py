@@ -33,13 +33,13 @@ async def forever(lm):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        (lambda row, lm: 1 / row["n"], r"raised ZeroDivisionError.*test_failures.py, line"),
+        (lambda row, lm: 1 / row["n"], r"raised ZeroDivisionError.*test_jobs.py, line"),
         (lambda row, lm: row["hint"], "no column hint.*prompt, n"),
         (lambda row, lm: asyncio.gather(exits()), "raised SystemExit"),
         (lambda row, lm: asyncio.Event().wait(), "neither returned nor called lm for 1 seconds"),
         (lambda row, lm: spins(lm), "has called lm 20 times"),
         (lambda row, lm: forever(lm), "has called lm 20 times"),
-        (lambda row, lm: lm.sample("long " * 40), r"200 tokens.*Raise max_length.*test_failures.py, line"),
+        (lambda row, lm: lm.sample("long " * 40), r"200 tokens.*Raise max_length.*test_jobs.py, line"),
         (lambda row, lm: lm.read([lm.episode("a", "long " * 40)]), "202 tokens.*Raise max_length"),
         (lambda row, lm: lm.sample("a", role="polciy"), "no role polciy. Did you mean policy"),
         (lambda row, lm: lm.sample("a", n=2.5), "n must be a whole number"),
