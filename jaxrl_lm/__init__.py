@@ -15,7 +15,6 @@ if TYPE_CHECKING:
         export,
         generate,
         inspect,
-        methods,
         plan,
         play,
         report,
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
     )
     from jaxrl_lm.errors import UserError
     from jaxrl_lm.judges import Classifier
-    from jaxrl_lm.recipes import get_config
+    from jaxrl_lm.recipes import get_config, methods
     from jaxrl_lm.reports import show
     from jaxrl_lm.runtime import Batch, Model, load_model, make_mesh
     from jaxrl_lm.sampling import sample
@@ -77,7 +76,7 @@ _MODULES = (
 _HOMES = {
     "errors": ("UserError",),
     "judges": ("Classifier",),
-    "recipes": ("get_config",),
+    "recipes": ("get_config", "methods"),
     "reports": ("show",),
     "runtime": ("Batch", "Model", "load_model", "make_mesh"),
     "sampling": ("sample",),

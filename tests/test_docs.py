@@ -11,7 +11,7 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm.cli import main
-from jaxrl_lm.config._keys import KEYS
+from jaxrl_lm.config import KEYS
 from jaxrl_lm.recipes import _names
 from tests.helpers import DISTILGPT2, ROOT, run
 

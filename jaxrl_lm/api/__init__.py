@@ -6,7 +6,6 @@ from jaxrl_lm.api._evaluate import Evaluation, evaluate
 from jaxrl_lm.api._generate import generate
 from jaxrl_lm.api._inspect import inspect, inspected_rows
 from jaxrl_lm.api._loading import as_model
-from jaxrl_lm.api._methods import methods
 from jaxrl_lm.api._plan import plan
 from jaxrl_lm.api._play import play
 from jaxrl_lm.api._report import report

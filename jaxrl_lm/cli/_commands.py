@@ -135,7 +135,7 @@ def report(workdirs: list[str], **options: Any) -> None:
 
 def methods(name: str | None = None, form: str = "text") -> None:
     """List the methods, or show one's paper, formula, data, recipe and how it was verified."""
-    from jaxrl_lm.reports import as_markdown, as_text
+    from jaxrl_lm.recipes import methods_as_markdown, methods_as_text
 
     found = jaxrl_lm.methods(name)
     if form == "json":
@@ -146,7 +146,7 @@ def methods(name: str | None = None, form: str = "text") -> None:
         entries = (entry for x in found if x["bibtex"] for entry in x["bibtex"].strip().split("\n\n"))
         print(*dict.fromkeys(entries), sep="\n\n")
     else:
-        print(as_markdown(found) if form == "markdown" else as_text(found), end="")
+        print(methods_as_markdown(found) if form == "markdown" else methods_as_text(found), end="")
 
 
 def _section(settings: Mapping[str, str] | None, name: str) -> dict[str, str]:

@@ -1,24 +1,34 @@
 """The config: its keys, their checks, and the functions that it names."""
 
-from jaxrl_lm.config._functions import code_fingerprint, function_name, load_function
-from jaxrl_lm.config._keys import KEYS, METHOD_SECTIONS, Purpose, find_key, may_change, split_stream, stream_prefix
-from jaxrl_lm.config._keys_data import template_variables
-from jaxrl_lm.config._keys_reward import MODEL_OPTIONS, check, section_name, sections, sources
-from jaxrl_lm.config._kinds import (
+from jaxrl_lm.config._functions import code_fingerprint, function_name, load_function, source_digests
+from jaxrl_lm.config._keys import (
     COUNT,
     DATA,
     FLAG,
     FUNCTION,
     IDS,
+    KEYS,
     LENGTH,
+    METHOD_SECTIONS,
     MODEL,
+    MODEL_OPTIONS,
     NAME,
     NATURAL,
     NOT_NEGATIVE,
     POSITIVE,
     WEIGHT,
     Kind,
+    Purpose,
+    check,
+    find_key,
     is_number,
+    may_change,
+    section_name,
+    sections,
+    sources,
+    split_stream,
+    stream_prefix,
+    template_variables,
 )
 from jaxrl_lm.config._resolve import (
     LINK,
@@ -31,5 +41,5 @@ from jaxrl_lm.config._resolve import (
     make_config,
     parse_value,
     resolve,
+    updated,
 )
-from jaxrl_lm.config._source_files import source_digests

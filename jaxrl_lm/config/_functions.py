@@ -2,18 +2,29 @@
 
 import ast
 import contextlib
+import dataclasses
+import dis
 import functools
 import hashlib
 import importlib
+import importlib.machinery
+import importlib.util
 import inspect
+import itertools
 import os
+import re
 import sys
 import textwrap
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import jax
+import numpy as np
+
+from jaxrl_lm.config._keys import may_change
 from jaxrl_lm.errors import UserError, describe_failure, did_you_mean, is_library
 
 
@@ -119,3 +130,277 @@ def _defines(statement: ast.stmt) -> set[str]:
     if isinstance(statement, ast.Assign | ast.AnnAssign):
         return {x.id for x in ast.walk(statement) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
     return set()
+
+
+_DEPTH, _WIDTH = 4, 100  # How far into wrappers and containers the user's functions are looked for.
+_MUTATORS = {"add", "append", "clear", "discard", "extend", "insert", "pop", "remove", "setdefault", "update"}
+
+
+def source_digests(fn: Any) -> dict[str, str]:
+    """A digest for each file behind `fn`, by a name that does not depend on where the project lies.
+
+    Comments and formatting do not count, and neither do installed packages.
+    """
+    sources = _Sources()
+    sources.add_object(fn)
+    return sources.digests()
+
+
+class _Sources:
+    def __init__(self) -> None:
+        self._texts: list[tuple[str, str]] = []
+        self._values: dict[str, Any] = {}  # The variables that a notebook's functions read.
+        self._mutated: set[str] = set()  # Those that they also change: counters, logs and caches.
+        self._files: set[Path] = set()
+        self._seen: dict[int, Any] = {}
+
+    def digests(self) -> dict[str, str]:
+        values = [
+            (f"the variable {name}", _describe(x)) for name, x in self._values.items() if name not in self._mutated
+        ]
+        digests: dict[str, str] = {}
+        for name, text in sorted([*self._texts, *values]):
+            digests[name] = hashlib.sha256((digests.get(name, "") + text).encode(errors="replace")).hexdigest()
+        return digests
+
+    def add_object(self, x: Any, depth: int = 0) -> None:
+        """Adds the source of a function, class or instance, and of those that it wraps or holds."""
+        if id(x) in self._seen or depth > _DEPTH:
+            return
+        self._seen[id(x)] = x
+        if inspect.ismodule(x):
+            self._add_module(vars(x))
+        elif inspect.isfunction(x) or inspect.isclass(x):
+            module = sys.modules.get(x.__module__)
+            namespace = x.__globals__ if inspect.isfunction(x) else getattr(module, "__dict__", {})
+            if Path(namespace.get("__file__") or "").is_file():
+                self._add_module(namespace)
+            elif inspect.isfunction(x) and (module is None or x.__module__ == "__main__"):
+                self._add_notebook_function(x)
+            elif x.__module__ == "__main__":
+                self._add_notebook_class(x)
+        if inspect.isfunction(x) and x.__closure__ and not is_library(x.__code__.co_filename):
+            self._add_closure(x)
+        for part in itertools.islice(_parts(x), _WIDTH):
+            self.add_object(part, depth + 1)
+
+    def _add_closure(self, fn: Any) -> None:
+        """Adds the containers that a function was built with. Those that it changes are caches or logs."""
+        if (tree := _parse_function(fn)) is None:
+            return
+        mutated = _mutated_names(tree)
+        for name, value in _closure(fn).items():
+            if isinstance(value, dict | list | set | np.ndarray | jax.Array) and name not in mutated:
+                self._texts.append((f"the variable {name}", _describe(value)))
+
+    def _add_module(self, namespace: Mapping[str, Any]) -> None:
+        path, name = Path(namespace.get("__file__") or ""), namespace.get("__name__")
+        if not self._add_file(path, "the script" if name == "__main__" else path.name, namespace.get("__package__")):
+            return
+        # These include modules that were loaded by a computed name. A package also holds whichever of its own
+        # modules anyone has imported so far, so those are left to its import statements.
+        for x in list(namespace.values()):
+            if inspect.ismodule(x) and not x.__name__.startswith(f"{name}."):
+                self._add_module(vars(x))
+
+    def _add_file(self, path: Path, name: str, package: str | None) -> bool:
+        """Adds a file and all that it imports. Returns whether it is the user's, and new."""
+        if is_library(str(path)) or not path.is_file() or path.resolve() in self._files:
+            return False
+        self._files.add(path.resolve())
+        content = path.read_bytes()
+        try:
+            tree = ast.parse(content)
+        except (SyntaxError, ValueError):  # A compiled extension, or a broken file that is never imported.
+            self._texts.append((name, hashlib.sha256(content).hexdigest()))
+            return True
+        self._add_imports(tree, package, path.parent)
+        self._texts.append((name, ast.unparse(without_run_settings(tree))))
+        return True
+
+    def _add_imports(self, tree: ast.AST, package: str | None, folder: Path) -> None:
+        for name in _imported_names(tree, package):
+            for spec in _find_modules(name, folder):
+                if spec.origin:
+                    self._add_file(Path(spec.origin), spec.name, spec.parent)
+
+    def _add_notebook_function(self, fn: Any) -> None:
+        codes = _code_objects(fn.__code__)
+        if (tree := _parse_function(fn)) is None:
+            text = _describe([(code.co_code, code.co_names, code.co_consts) for code in codes])
+        else:
+            text = ast.unparse(tree)
+            self._mutated |= _mutated_names(tree)
+            self._add_imports(tree, None, Path.cwd())
+        self._texts.append((f"the function {fn.__qualname__}", text + _describe([fn.__defaults__, fn.__kwdefaults__])))
+        for instruction in itertools.chain.from_iterable(map(dis.get_instructions, codes)):
+            if instruction.opname == "LOAD_GLOBAL" and instruction.argval in fn.__globals__:
+                self._values[instruction.argval] = value = fn.__globals__[instruction.argval]
+                self.add_object(value)
+
+    def _add_notebook_class(self, cls: Any) -> None:
+        constants = {name: x for name, x in vars(cls).items() if not name.startswith("__")}
+        self._texts.append((f"the class {cls.__qualname__}", _describe(constants)))
+        for x in (*vars(cls).values(), *cls.__bases__):
+            self.add_object(x)
+
+
+def _parts(x: Any) -> Iterator[Any]:
+    """What an object may call."""
+    if isinstance(x, functools.partial):
+        yield from (x.func, *x.args, *x.keywords.values())
+    elif inspect.ismethod(x):
+        yield from (x.__func__, x.__self__)
+    elif isinstance(x, staticmethod | classmethod):
+        yield x.__func__
+    elif isinstance(x, property):
+        yield x.fget
+    elif isinstance(x, list | tuple | dict):
+        yield from x.values() if isinstance(x, dict) else x
+    elif inspect.isfunction(x):
+        yield from (x.__defaults__, x.__kwdefaults__, vars(x), *_closure(x).values())
+    elif not (inspect.isclass(x) or inspect.ismodule(x)):
+        yield type(x)
+        home = getattr(sys.modules.get(type(x).__module__), "__file__", None)
+        if callable(x) or not is_library(home or ""):  # A library's logger or client may lead anywhere.
+            yield from list(getattr(x, "__dict__", {}).values())
+
+
+def _closure(fn: Any) -> dict[str, Any]:
+    cells = zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}  # Some are still empty.
+
+
+def _parse_function(fn: Any) -> ast.AST | None:
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(fn.__code__)))
+    except (OSError, SyntaxError):
+        return None
+    if fn.__code__.co_name == "<lambda>":  # Its source is the whole line that it stands in.
+        return ast.Tuple([node for node in ast.walk(tree) if isinstance(node, ast.Lambda)])
+    return tree
+
+
+def _imported_names(tree: ast.AST, package: str | None) -> Iterator[str]:
+    """The absolute name of all that may be a module which the code imports, in any branch or function."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            parents = (package or "").split(".")
+            start = parents[: len(parents) + 1 - node.level] if node.level else []
+            yield from (".".join(filter(None, [*start, node.module, alias.name])) for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
+            yield from (x.value for x in node.args[:1] if isinstance(x, ast.Constant) and isinstance(x.value, str))
+
+
+def _find_modules(name: str, folder: Path) -> Iterator[importlib.machinery.ModuleSpec]:
+    """The packages on the way to `name`, and the module itself. Nothing is imported."""
+    top, *rest = name.split(".")
+    try:
+        spec = importlib.util.find_spec(top) or importlib.machinery.PathFinder.find_spec(top, [str(folder)])
+    except (ImportError, ValueError):
+        return
+    while spec and not is_library(spec.origin or ""):
+        yield spec
+        if not rest or not spec.submodule_search_locations:
+            return
+        # By its last part alone, since a namespace package would look for its parent among the imported modules.
+        part, parent = rest.pop(0), spec.name
+        spec = importlib.machinery.PathFinder.find_spec(part, list(spec.submodule_search_locations))
+        if spec:
+            spec.name = f"{parent}.{part}"
+
+
+def _code_objects(code: types.CodeType) -> list[types.CodeType]:
+    return [code, *(x for inner in code.co_consts if inspect.iscode(inner) for x in _code_objects(inner))]
+
+
+def _mutated_names(tree: ast.AST) -> set[str]:
+    names: set[str] = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Global | ast.Nonlocal):
+            names.update(node.names)
+        if isinstance(node, ast.Attribute | ast.Subscript) and (
+            not isinstance(node.ctx, ast.Load) or getattr(node, "attr", None) in _MUTATORS
+        ):
+            owner = node.value
+            while isinstance(owner, ast.Attribute | ast.Subscript):
+                owner = owner.value
+            names.update([owner.id] if isinstance(owner, ast.Name) else [])
+    return names
+
+
+def _describe(x: Any, depth: int = 0) -> str:
+    """A value as text that is the same in every process. Other objects are known by their name or their type's."""
+    inner = functools.partial(_describe, depth=depth + 1)
+    if depth > 2 * _DEPTH:
+        return ""
+    if x is None or isinstance(x, int | float | str | bytes | range | Path | np.generic):
+        return repr(x)
+    if isinstance(x, re.Pattern):
+        return repr((x.pattern, x.flags))
+    if isinstance(x, np.ndarray | jax.Array) and jax.dtypes.issubdtype(x.dtype, np.number):
+        return f"{x.shape} {hashlib.sha256(np.asarray(x).tobytes()).hexdigest()}"
+    if isinstance(x, set | frozenset):
+        return str(sorted(map(inner, x)))
+    if isinstance(x, dict | list | tuple):
+        return f"[{', '.join(map(inner, x.items() if isinstance(x, dict) else x))}]"
+    if isinstance(x, functools.partial):
+        return inner([x.func, x.args, x.keywords])
+    if isinstance(x, types.SimpleNamespace) or dataclasses.is_dataclass(type(x)):
+        return inner(getattr(x, "__dict__", {}))
+    return x.__qualname__ if inspect.isroutine(x) or inspect.isclass(x) else type(x).__qualname__
+
+
+# For the functions that start runs, the arguments that say where these go and which of them there are.
+_ARGUMENTS = {"train": {1: "workdir"}, "sweep": {0: "recipes", 1: "workdir", 2: "over"}}
+
+
+def without_run_settings(tree: ast.Module) -> ast.AST:
+    """The file without its steps, seed, work directory and the like, if it is a recipe or starts a run."""
+    is_recipe = any(isinstance(x, ast.FunctionDef) and x.name == "get_config" for x in tree.body)
+    starts_run = any(isinstance(x, ast.Call) and _called(x) in _ARGUMENTS for x in ast.walk(tree))
+    names_us = any("jaxrl_lm" in ast.unparse(x) for x in ast.walk(tree) if isinstance(x, ast.Import | ast.ImportFrom))
+    return _Remover().visit(tree) if names_us and (is_recipe or starts_run) else tree
+
+
+class _Remover(ast.NodeTransformer):
+    def visit_Dict(self, node: ast.Dict) -> ast.AST:
+        kept = [i for i, key in enumerate(node.keys) if not (isinstance(key, ast.Constant) and _is_setting(key.value))]
+        node.keys, node.values = [node.keys[i] for i in kept], [node.values[i] for i in kept]
+        return self.generic_visit(node)
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST | None:
+        """Removes `config.steps = ...`, `settings["steps"] = ...` and `STEPS = 10`."""
+        match node:
+            case ast.Assign(targets=[ast.Attribute() as target]) if not ast.unparse(target).startswith("self."):
+                key: Any = ast.unparse(target).partition(".")[2]
+            case ast.Assign(targets=[ast.Subscript(slice=ast.Constant() as index)]):
+                key = index.value
+            case ast.Assign(targets=[ast.Name() as name], value=ast.Constant()):
+                key = name.id.lower()
+            case _:
+                key = None
+        return None if _is_setting(key) else self.generic_visit(node)
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        if ast.unparse(node.target) == "seed":
+            node.iter = ast.Constant(None)
+        return self.generic_visit(node)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        arguments = _ARGUMENTS.get(_called(node), {})
+        node.args = [x for i, x in enumerate(node.args) if i not in arguments]
+        node.keywords = [x for x in node.keywords if x.arg not in arguments.values()]
+        if _called(node) in ("dict", "update"):
+            node.keywords = [x for x in node.keywords if not _is_setting(x.arg)]
+        return self.generic_visit(node)
+
+
+def _called(node: ast.Call) -> str:
+    return node.func.attr if isinstance(node.func, ast.Attribute) else getattr(node.func, "id", "")
+
+
+def _is_setting(key: Any) -> bool:
+    return isinstance(key, str) and (key in ("seed", "workdir") or may_change(key))

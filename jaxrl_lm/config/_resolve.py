@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 from flax.traverse_util import unflatten_dict
 from ml_collections import ConfigDict
 
-from jaxrl_lm.config import _keys_env, _keys_reward
+from jaxrl_lm.config import _keys as _keys_env
+from jaxrl_lm.config import _keys as _keys_reward
 from jaxrl_lm.config._functions import function_name, load_function
 from jaxrl_lm.config._keys import (
     COLUMNS,
@@ -20,10 +21,10 @@ from jaxrl_lm.config._keys import (
     ROLE_KEYS,
     STREAM_KEYS,
     find_key,
+    is_number,
     split_stream,
     stream_prefix,
 )
-from jaxrl_lm.config._kinds import is_number
 from jaxrl_lm.errors import UserError, did_you_mean
 from jaxrl_lm.signatures import split_signature
 
@@ -86,6 +87,12 @@ def _section(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     return ConfigDict({name: _section(x) for name, x in value.items()}, type_safe=False)
+
+
+def updated(config: ConfigDict, values: Mapping[str, Any], remove: Iterable[str] = ()) -> ConfigDict:
+    """A copy of a resolved config with these values by dotted key, and without the sections `remove`."""
+    removed = tuple(f"{section}." for section in remove)
+    return make_config({key: x for key, x in flatten(config).items() if not key.startswith(removed)} | dict(values))
 
 
 def flatten(config: Any, prefix: str = "") -> dict[str, Any]:

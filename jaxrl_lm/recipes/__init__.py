@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 
 from jaxrl_lm.config import DefaultRate, flatten, load_function, make_config
 from jaxrl_lm.errors import UserError, describe_failure, did_you_mean
+from jaxrl_lm.recipes._catalogue import methods, methods_as_markdown, methods_as_text
 from jaxrl_lm.recipes._parts import Settings
 
 

@@ -2,6 +2,5 @@
 
 from jaxrl_lm.reports._comparison import write_comparison
 from jaxrl_lm.reports._groups import is_incidental
-from jaxrl_lm.reports._methods import as_markdown, as_text
 from jaxrl_lm.reports._notebook import show
 from jaxrl_lm.reports._pages import run_page, score_page

@@ -2,7 +2,7 @@
 
 from jaxrl_lm.training._adapters import as_recorded
 from jaxrl_lm.training._advice import Kind, remedies
-from jaxrl_lm.training._arrays import POLICY, array_names, by_role
+from jaxrl_lm.training._binding import POLICY, array_names, by_role
 from jaxrl_lm.training._checkpoints import Checkpoints, complete_steps
 from jaxrl_lm.training._dataset import Dataset
 from jaxrl_lm.training._environments import configured_game

@@ -23,7 +23,7 @@ from jaxrl_lm.models import Params
 from jaxrl_lm.rollouts import RoleTokenizer
 from jaxrl_lm.training._checksums import checksum_json, checksum_tree
 from jaxrl_lm.training._folder import FORMAT_VERSION, check_version
-from jaxrl_lm.training._program_state import restore_state, store_state
+from jaxrl_lm.training._migrations import restore_state, store_state
 from jaxrl_lm.training._step import State
 
 _FORMAT_1_KEYS = {"format_version", "step", "position", "buffer"}  # Progress with any other key has checksums.

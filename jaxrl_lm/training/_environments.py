@@ -13,8 +13,7 @@ from jaxrl_lm.config import KEYS, function_name, load_function
 from jaxrl_lm.envs import EnvFactory
 from jaxrl_lm.errors import UserError, did_you_mean
 from jaxrl_lm.rollouts import EnvSettings, Program, Shape
-from jaxrl_lm.training._arrays import BOOTSTRAP
-from jaxrl_lm.training._binding import Arrays, Bound
+from jaxrl_lm.training._binding import BOOTSTRAP, Arrays, Bound
 
 # Training's own seeds are at least this, and those that come from the number of a row are below it.
 FIRST_SEED = 2**30

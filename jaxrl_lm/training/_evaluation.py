@@ -13,9 +13,8 @@ from jaxrl_lm.hosts import fetch
 from jaxrl_lm.models import combine_params
 from jaxrl_lm.rollouts import Group, as_trajectories, shape_of
 from jaxrl_lm.runtime import Ids, Packed, TrajectoryGroup
-from jaxrl_lm.training._arrays import POLICY, REF, array_names
 from jaxrl_lm.training._batches import pack_in_parts
-from jaxrl_lm.training._binding import Arrays
+from jaxrl_lm.training._binding import POLICY, REF, Arrays, array_names
 from jaxrl_lm.training._method import Method
 from jaxrl_lm.training._padded import Padded
 from jaxrl_lm.training._selection import grown

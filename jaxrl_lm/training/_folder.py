@@ -15,7 +15,7 @@ from jaxrl_lm.errors import UserError
 from jaxrl_lm.files import to_json, unused_path, write_atomically
 from jaxrl_lm.hosts import gather, is_sharing, on_leader
 from jaxrl_lm.models import read_json
-from jaxrl_lm.training._arrays import POLICY
+from jaxrl_lm.training._binding import POLICY
 from jaxrl_lm.training._migrations import migrate
 
 FORMAT_VERSION = 2

@@ -28,10 +28,10 @@ from jaxrl_lm.models import fingerprint_weights, head_info_to_json, locate_model
 from jaxrl_lm.signatures import EMPTY, split_signature
 from jaxrl_lm.training._adapters import describe_adapters
 from jaxrl_lm.training._binding import is_schedule
+from jaxrl_lm.training._checks import head_meanings
 from jaxrl_lm.training._commits import commits_after
 from jaxrl_lm.training._environments import named_tools
 from jaxrl_lm.training._fitting import describe_devices
-from jaxrl_lm.training._head_meanings import head_meanings
 from jaxrl_lm.training._migrations import accepts_other_rows
 from jaxrl_lm.training._plan import Plan
 

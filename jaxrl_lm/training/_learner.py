@@ -14,9 +14,8 @@ from jaxrl_lm.config import Purpose
 from jaxrl_lm.hosts import place
 from jaxrl_lm.models import Params
 from jaxrl_lm.runtime import READOUTS, Packed, read_all, replicated
-from jaxrl_lm.training._arrays import POLICY, array_name, array_names, by_role
 from jaxrl_lm.training._batches import pack_minibatches, spread
-from jaxrl_lm.training._binding import Arrays
+from jaxrl_lm.training._binding import POLICY, Arrays, array_name, array_names, by_role
 from jaxrl_lm.training._checks import check_ignores_padding, check_with_zeros
 from jaxrl_lm.training._gradients import Gradient
 from jaxrl_lm.training._method import Method, inputs_of

@@ -19,7 +19,7 @@ from jaxrl_lm import files
 from jaxrl_lm.errors import TemporaryError, UserError, import_extra, say, summarize
 from jaxrl_lm.files import to_json, write_atomically
 from jaxrl_lm.hosts import on_leader
-from jaxrl_lm.training._arrays import POLICY
+from jaxrl_lm.training._binding import POLICY
 from jaxrl_lm.training._folder import RunFolder, append_record, read_records
 
 History = Sequence[tuple[int, dict[str, float]]]  # What was logged before a resume, by step.

@@ -1,23 +1,38 @@
 """Builds the method of each stream from a config."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+import jax
+import numpy as np
 from ml_collections import ConfigDict
 
-from jaxrl_lm import values
+from jaxrl_lm import advantages, metrics, values
 from jaxrl_lm import vocabulary as built_in
-from jaxrl_lm.config import METHOD_SECTIONS, NAME, WEIGHT, flatten, load_function, split_stream, stream_prefix
-from jaxrl_lm.errors import UserError
-from jaxrl_lm.signatures import split_signature
-from jaxrl_lm.training._arrays import CRITIC, HEAD_OF, OLD, POLICY, REF, ROLES, VALUE_START, array_name, stream_aliases
-from jaxrl_lm.training._binding import Bound, bind
-from jaxrl_lm.training._chains import in_order, output_of
-from jaxrl_lm.training._lag import with_lag
-from jaxrl_lm.training._method import Method, Streams, inputs_of
-from jaxrl_lm.training._selection import bind_selection
+from jaxrl_lm.config import KEYS, METHOD_SECTIONS, NAME, WEIGHT, flatten, load_function, split_stream, stream_prefix
+from jaxrl_lm.data import Example
+from jaxrl_lm.errors import UserError, did_you_mean
+from jaxrl_lm.losses import needs_weights
+from jaxrl_lm.mdp import decoupled_logp
+from jaxrl_lm.signatures import EMPTY, split_signature
+from jaxrl_lm.training._binding import (
+    CRITIC,
+    HEAD_OF,
+    OLD,
+    POLICY,
+    REF,
+    ROLES,
+    VALUE_START,
+    Arrays,
+    Bound,
+    array_name,
+    bind,
+    stream_aliases,
+)
+from jaxrl_lm.training._method import Method, Streams, in_order, inputs_of, output_of
 
+_PARTS = ("priority", "keep", "pick", "replay")
 _SUMS = ("terms", "plus")  # The first stands in place of `loss.fn`, and the second is added to it.
 _RESERVED = {POLICY, OLD, "sampler", "data", "q", "q2", "mean", "bootstrap"}  # Arrays' names begin with these.
 
@@ -168,3 +183,115 @@ def _check_heads(config: ConfigDict, method: Method) -> None:
             heads = {array_name(role, name) for name, head in HEAD_OF.items() if head}
             if not heads & inputs_of(method.functions):
                 raise UserError(f"{key} is set, but would have no effect: nothing takes a head. Set it to None.")
+
+
+def bind_selection(config: ConfigDict) -> dict[str, Bound]:
+    """By part, for the parts that have a function."""
+    bound = {}
+    for part, settings in config.selection.to_dict().items():
+        section = f"selection.{part}"
+        if part not in _PARTS:
+            raise UserError(f"Unknown config key {section}.{did_you_mean(part, _PARTS)} Use: {', '.join(_PARTS)}.")
+        fixed = {key: KEYS[name].default for key in settings if (name := f"{section}.{key}") in KEYS}
+        if settings["fn"] is not None:
+            bound[part] = bind(section, {key: x for key, x in settings.items() if key == "fn" or key not in fixed})
+            if any(
+                map(callable, (x for key, x in bound[part].values.items() if not callable(bound[part].defaults[key])))
+            ):
+                raise UserError(f"The hyperparameters of {section} cannot be schedules.")
+        elif given := [key for key, x in settings.items() if x != fixed.get(key)]:
+            raise UserError(f"{section}.{given[0]} is set, but would have no effect: {section}.fn is not. Remove it.")
+    if config.source == "data" and (part := min(bound.keys() - {"priority"}, default="")):
+        raise UserError(f"selection.{part} chooses among samples. Set --config.source=policy, or its fn to None.")
+    return bound
+
+
+_OTHER_PROGRAMS = ("rollout.fn", "env.fn", "auxiliary", "selection.pick.fn", "selection.replay.fn")
+_WEIGHT_INPUTS = ("logp", "old_logp", "sampler_logp", "mask")
+_HOW_TO_CHOOSE = (
+    "Set rollout.lag_weights=true to multiply each action's gradient by old / sampler, which suits a sum over actions, "
+    "or false if the method holds for samples of any policy or corrects for them itself."
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Decoupled(Bound):
+    """A loss that gets `decoupled_logp` as its `logp`."""
+
+    loss: Bound
+
+    def __call__(self, arrays: Arrays) -> Any:
+        return self.loss(arrays | {"logp": decoupled_logp(*(arrays[name] for name in _WEIGHT_INPUTS))})
+
+
+def with_lag(config: ConfigDict, method: Method) -> Method:
+    """The method with importance weights on the losses that need them, and with metrics that allow for the lag."""
+    _check_program(config, method)
+    terms = {
+        name: (weight, _decoupled(loss) if _is_weighted(config, method, loss) else loss)
+        for name, (weight, loss) in method.terms.items()
+    }
+    own = {"rollout.max_lag": bind("rollout.max_lag", {"fn": metrics.lags})}
+    for name, metric in method.metrics.items():
+        is_replaced = metric.fn is metrics.on_policy and config.source == POLICY
+        own[name] = bind(metric.section, {"fn": metrics.stale_samples}) if is_replaced else metric
+    method = dataclasses.replace(method, terms=terms, metrics=own)
+    return method.requiring(metrics.stale_samples, "old_logp") if config.passes * config.minibatches > 1 else method
+
+
+def _check_program(config: ConfigDict, method: Method) -> None:
+    causes = [f"{key} is set" for key in _OTHER_PROGRAMS if config[key] is not None]
+    causes += [f"this method takes {name}" for name in ("ref_rewards", "segment_value") if name in method.from_source]
+    if config.source == "data" and not causes:
+        causes.append("with source=data nothing is sampled")
+    if causes:
+        raise UserError(
+            f"rollout.max_lag carries only the plain samples of the default program, but {causes[0]}. "
+            "Set rollout.max_lag to 0."
+        )
+
+
+def check_columns(examples: Iterable[Example]) -> None:
+    """Refuses rows whose columns a checkpoint would change. Only those that are given in Python can have such."""
+    for row in (example.row for example in examples):
+        for name, value in row.columns.items():
+            if not all(map(_is_plain, jax.tree.leaves(value))):
+                raise UserError(
+                    f"With rollout.max_lag, checkpoints hold rows, but the column {name} of row {row.number} is "
+                    f"{value!r:.60}. Use numbers and text, in lists and dictionaries."
+                )
+
+
+def _is_plain(value: Any) -> bool:
+    is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
+    return is_array or isinstance(value, str | bytes | int | float)
+
+
+def _is_weighted(config: ConfigDict, method: Method, loss: Bound) -> bool:
+    if "logp" not in loss.inputs:
+        return False
+    if config.rollout.lag_weights is not None:
+        return bool(config.rollout.lag_weights)
+    is_needed = needs_weights(loss.fn, loss.inputs)
+    if is_needed is None:
+        raise UserError(
+            f"{loss} may assume that its samples are of the present policy, and with rollout.max_lag they are not. "
+            f"{_HOW_TO_CHOOSE} If neither is so, set rollout.max_lag to 0."
+        )
+    if is_needed and config.source != POLICY:
+        raise UserError(
+            f"With source={config.source}, weights for rollout.max_lag would also correct for that role, which {loss} "
+            f"does not do without a lag. {_HOW_TO_CHOOSE}"
+        )
+    if not is_needed or "advantage" not in loss.inputs:
+        return is_needed
+    stages = [x for x in method.stages.values() if "sampler_logp" in x.inputs and x.fn is not advantages.sampler_mask]
+    for stage in stages:
+        if stage.fn is not advantages.sampler_correction:
+            raise UserError(f"{stage} takes sampler_logp, so it may correct for rollout.max_lag. {_HOW_TO_CHOOSE}")
+    return not stages
+
+
+def _decoupled(loss: Bound) -> Bound:
+    inputs = {**loss.inputs, **dict.fromkeys(_WEIGHT_INPUTS, EMPTY)}
+    return _Decoupled(loss.section, loss.name, loss.fn, inputs, loss.defaults, loss.values, loss)

@@ -14,11 +14,10 @@ from jaxrl_lm.errors import UserError, did_you_mean
 from jaxrl_lm.models import trainable_params
 from jaxrl_lm.runtime import Buckets, Model, TrajectoryGroup, choose_buckets, device_memory, longest_path
 from jaxrl_lm.training._adapters import with_adapters
-from jaxrl_lm.training._arrays import OLD, POLICY
-from jaxrl_lm.training._checks import check_batch, check_signatures, check_trains
+from jaxrl_lm.training._binding import OLD, POLICY
+from jaxrl_lm.training._checks import check_batch, check_frozen_heads, check_signatures, check_trains
 from jaxrl_lm.training._dataset import Dataset, build_dataset, read_tables, settle_data_chat
 from jaxrl_lm.training._fitting import Fit, choose_fit
-from jaxrl_lm.training._frozen_heads import check_frozen_heads
 from jaxrl_lm.training._method import Method, Streams, inputs_of
 from jaxrl_lm.training._method_setup import build_streams
 from jaxrl_lm.training._optimizer import Optimizer, build_optimizer, role_settings

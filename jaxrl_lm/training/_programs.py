@@ -15,12 +15,11 @@ from jaxrl_lm.errors import UserError
 from jaxrl_lm.rollouts import Program, Shape
 from jaxrl_lm.runtime import Model, Trajectory, TrajectoryGroup, check_stop_ids, round_up
 from jaxrl_lm.signatures import split_signature
-from jaxrl_lm.training._arrays import POLICY
-from jaxrl_lm.training._binding import Arrays, check_hyperparameters
+from jaxrl_lm.training._binding import POLICY, Arrays, check_hyperparameters
 from jaxrl_lm.training._dataset import Dataset
 from jaxrl_lm.training._environments import bootstraps, environment_arrays, environment_program, with_fresh_seeds
-from jaxrl_lm.training._lag import check_columns
 from jaxrl_lm.training._method import Method
+from jaxrl_lm.training._method_setup import check_columns
 from jaxrl_lm.training._rewards import HOW_TO_REWARD, build_graders, check_use
 from jaxrl_lm.training._selection import REPLAYED_ARRAYS, Choice, Keep, Priority, check_replay
 

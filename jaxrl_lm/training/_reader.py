@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models import Params
 from jaxrl_lm.runtime import READOUTS, Batch, Model, read_together
-from jaxrl_lm.training._arrays import HIDDEN, array_name
-from jaxrl_lm.training._binding import Arrays, Bound
+from jaxrl_lm.training._binding import HIDDEN, Arrays, Bound, array_name
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

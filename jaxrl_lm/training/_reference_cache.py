@@ -24,8 +24,7 @@ from jaxrl_lm.files import cache_folder, is_remote
 from jaxrl_lm.models import Params, find_lora
 from jaxrl_lm.runtime import READOUTS, Trajectory, TrajectoryGroup, trajectory_arrays
 from jaxrl_lm.training._array_store import ArrayStore
-from jaxrl_lm.training._arrays import HIDDEN, POLICY, array_names
-from jaxrl_lm.training._binding import Arrays
+from jaxrl_lm.training._binding import HIDDEN, POLICY, Arrays, array_names
 from jaxrl_lm.training._plan import Plan
 
 

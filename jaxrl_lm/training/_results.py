@@ -17,8 +17,8 @@ from jaxrl_lm.models import (
     save_merged,
 )
 from jaxrl_lm.runtime import Model
+from jaxrl_lm.training._checks import head_meanings
 from jaxrl_lm.training._folder import RunFolder
-from jaxrl_lm.training._head_meanings import head_meanings
 from jaxrl_lm.training._plan import Plan
 
 

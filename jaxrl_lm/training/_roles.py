@@ -37,7 +37,7 @@ from jaxrl_lm.runtime import (
     with_heads,
     with_shardings,
 )
-from jaxrl_lm.training._arrays import HEAD_OF, POLICY, REF
+from jaxrl_lm.training._binding import HEAD_OF, POLICY, REF
 from jaxrl_lm.training._method import Method, Streams
 from jaxrl_lm.training._method_setup import reference_of
 

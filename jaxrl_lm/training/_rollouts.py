@@ -33,8 +33,7 @@ from jaxrl_lm.rollouts import (
     to_arrays,
 )
 from jaxrl_lm.runtime import Model, TrajectoryGroup, longest_path
-from jaxrl_lm.training._arrays import POLICY
-from jaxrl_lm.training._binding import Arrays
+from jaxrl_lm.training._binding import POLICY, Arrays
 from jaxrl_lm.training._checks import made_by_trainer
 from jaxrl_lm.training._dataset import Dataset
 from jaxrl_lm.training._method import Method

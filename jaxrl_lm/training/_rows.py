@@ -10,8 +10,7 @@ from jaxrl_lm.data import Example, Table, as_number, other_responses, turn_ends
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.rollouts import Episode, Group, Row, Shape, given_episode, make_role_tokenizers
 from jaxrl_lm.runtime import Model, Trajectory
-from jaxrl_lm.training._arrays import POLICY
-from jaxrl_lm.training._binding import Arrays
+from jaxrl_lm.training._binding import POLICY, Arrays
 from jaxrl_lm.training._columns import column_value
 from jaxrl_lm.training._dataset import Dataset
 from jaxrl_lm.training._programs import Programs

@@ -12,8 +12,7 @@ import numpy as np
 from jaxrl_lm.config import Purpose
 from jaxrl_lm.errors import UserError, say
 from jaxrl_lm.hosts import on_leader
-from jaxrl_lm.training._arrays import OLD, array_name, array_names, by_role
-from jaxrl_lm.training._binding import Arrays
+from jaxrl_lm.training._binding import OLD, Arrays, array_name, array_names, by_role
 from jaxrl_lm.training._folder import RunFolder, read_records
 from jaxrl_lm.training._rollouts import Drawn
 from jaxrl_lm.training._step import Trainer

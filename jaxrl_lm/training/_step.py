@@ -15,8 +15,7 @@ from jaxrl_lm.errors import UserError, say
 from jaxrl_lm.hosts import place
 from jaxrl_lm.models import Params, combine_params, trainable_params
 from jaxrl_lm.runtime import replicated, shardings_of, with_shardings
-from jaxrl_lm.training._arrays import VALUE_START, array_name
-from jaxrl_lm.training._binding import Arrays
+from jaxrl_lm.training._binding import VALUE_START, Arrays, array_name
 from jaxrl_lm.training._huge_rewards import describe_huge_reward
 from jaxrl_lm.training._learner import Learner, Staged
 from jaxrl_lm.training._padded import Padded

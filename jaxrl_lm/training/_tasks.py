@@ -32,7 +32,7 @@ from jaxrl_lm.models import (
     without_early_turns,
 )
 from jaxrl_lm.runtime import Model, Trajectory, TrajectoryGroup
-from jaxrl_lm.training._arrays import HIDDEN, POLICY
+from jaxrl_lm.training._binding import HIDDEN, POLICY
 from jaxrl_lm.training._method import Method
 
 

@@ -6,7 +6,7 @@ from jax.sharding import Mesh
 
 from jaxrl_lm.accelerators import peak_flops
 from jaxrl_lm.runtime import attention_flops, layer_weights, output_weights
-from jaxrl_lm.training._arrays import by_role
+from jaxrl_lm.training._binding import by_role
 from jaxrl_lm.training._learner import Staged
 from jaxrl_lm.training._plan import Plan
 

@@ -10,7 +10,7 @@ import inspect
 
 import jaxrl_lm
 from jaxrl_lm.cli._parser import _OPEN, _build_parser
-from jaxrl_lm.config._keys import KEYS
+from jaxrl_lm.config import KEYS
 from jaxrl_lm.recipes import _names
 
 # Users get these from a function, and only these of their members are documented.

@@ -18,7 +18,7 @@ from jaxrl_lm.runtime import (
 )
 from jaxrl_lm.runtime._buckets import largest_tree
 from jaxrl_lm.runtime._history import limit_history
-from jaxrl_lm.training._arrays import BOOTSTRAP, origin
+from jaxrl_lm.training._binding import BOOTSTRAP, origin
 from tests import tiny
 from tests.helpers import single_device
 

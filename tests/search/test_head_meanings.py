@@ -9,7 +9,7 @@ from jaxrl_lm import UserError
 from jaxrl_lm.mdp import episode_mean, masked_sum
 from jaxrl_lm.models import HeadInfo
 from jaxrl_lm.search import ILQL, MCTS, RMOD, VAS, BestOfN, DeAL, ValueBeam
-from jaxrl_lm.training._head_meanings import head_meanings
+from jaxrl_lm.training._checks import head_meanings
 from tests import tiny
 from tests.helpers import single_device, trainer_for, vowels
 from tests.judges.bench import write_classifier

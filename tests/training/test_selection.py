@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxrl_lm
 from jaxrl_lm import UserError
 from jaxrl_lm.rollouts import REPLAY_BUFFER, ReplayBuffer
-from jaxrl_lm.training._program_state import restore_state, store_state
+from jaxrl_lm.training._migrations import restore_state, store_state
 from tests import tiny
 from tests.helpers import roll_out, trainer_for
 
