@@ -1,4 +1,8 @@
-"""Runs the user's code with a time limit, and lets the process end even if that code never does."""
+"""Runs the user's code in threads and under time limits, and lets the process end even if that code never does.
+
+Limits are timers of asyncio, backed by faulthandler. A signal is used in one case: a reward function runs in the main
+thread, where libraries such as math-verify can set alarms of their own, and nothing else can interrupt that thread.
+"""
 
 import asyncio
 import atexit
@@ -6,8 +10,6 @@ import contextlib
 import faulthandler
 import functools
 import inspect
-import itertools
-import math
 import os
 import queue
 import signal
@@ -16,20 +18,21 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 T = TypeVar("T")
 _MOST_THREADS = 1024  # For `asyncio.to_thread`. With its default of a few, one slow tool would hold up others.
-_GRACE = 5.0  # Seconds.
+_REPEAT_SECONDS = 0.5  # Between interruptions of code that does not give way.
+_EXIT_GRACE_SECONDS = 5.0  # The wait for stuck threads at exit.
+_LAST_RESORT_SECONDS = 30.0  # Past a limit, after which the process ends if the limit has had no effect.
+_LONGEST_SECONDS = 1e8  # Timers overflow not far above this.
 
 
 class TimeLimitExceeded(BaseException):
-    """The time is up. It is no `Exception`, so that the interrupted code does not swallow it."""
+    """A call has passed its time limit. It is no `Exception`, so that the interrupted code does not swallow it."""
 
 
-@functools.cache
-def event_loop() -> asyncio.AbstractEventLoop:
-    """One loop in its own thread: a notebook's thread already runs one, and async clients stay bound to their first."""
+def _start_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     loop.set_default_executor(ThreadPoolExecutor(_MOST_THREADS))
 
@@ -42,8 +45,14 @@ def event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
+# The user's coroutines share one loop, since async clients stay bound to their first. It has a thread of its own,
+# since a notebook's thread already runs a loop. Timers get another, as the user's code may block this one.
+event_loop = functools.cache(_start_loop)
+_timer_loop = functools.cache(_start_loop)
+
+
 def run_on_loop(awaitable: Awaitable[Any]) -> Future[Any]:
-    """Starts `awaitable` on the shared loop."""
+    """Starts `awaitable` on the shared event loop."""
 
     async def run() -> Any:
         try:
@@ -76,12 +85,50 @@ def set_result(future: Future[T], result: T) -> None:
 
 
 def drain(items: "queue.SimpleQueue[T]") -> list[T]:
-    """All that is in a queue of which this thread is the only reader."""
+    """Takes all items out of a queue of which this thread is the only reader."""
     return [items.get() for _ in range(items.qsize())]
 
 
+class Deadline:
+    """Calls `on_timeout` in another thread once `seconds` have passed, and again and again until it is cancelled.
+
+    No thread can run while other code holds the interpreter's lock, as a regular expression does. faulthandler needs no
+    lock, so as a last resort it dumps the stacks and ends the process. Its one timer follows the earliest deadline.
+    """
+
+    _ends: ClassVar[dict["Deadline", float]] = {}
+    _lock = threading.Lock()
+
+    def __init__(self, seconds: float, on_timeout: Callable[[], None]) -> None:
+        async def expire() -> None:
+            await asyncio.sleep(seconds)
+            while True:
+                on_timeout()
+                await asyncio.sleep(_REPEAT_SECONDS)
+
+        with self._lock:
+            self._ends[self] = time.monotonic() + min(seconds, _LONGEST_SECONDS)
+            _set_last_resort(min(self._ends.values()))
+        self._timer = asyncio.run_coroutine_threadsafe(expire(), _timer_loop())
+
+    def cancel(self) -> None:
+        """Removes the deadline. Any thread may call this, and more than once."""
+        self._timer.cancel()
+        with self._lock:
+            self._ends.pop(self, None)
+            _set_last_resort(min(self._ends.values(), default=None))
+
+
+@functools.lru_cache(1)  # Setting faulthandler's timer starts a thread, so that is done only for a new `end`.
+def _set_last_resort(end: float | None) -> None:
+    if end is None:
+        faulthandler.cancel_dump_traceback_later()
+    else:
+        faulthandler.dump_traceback_later(max(end + _LAST_RESORT_SECONDS - time.monotonic(), 0.01), file=2, exit=True)
+
+
 def call_with_timeout(fn: Callable[[], Any], seconds: float | None) -> Any:
-    """`fn()`, or `Overdue`. From the main thread it runs there, as code that sets signal handlers must."""
+    """Returns `fn()`, or raises `TimeLimitExceeded`. Called from the main thread, it runs `fn` there."""
     if seconds is None:
         return fn()
     try:
@@ -101,40 +148,34 @@ def call_with_timeout(fn: Callable[[], Any], seconds: float | None) -> Any:
 
 @contextlib.contextmanager
 def _interrupting(seconds: float) -> Iterator[None]:
-    """Raises `Overdue` in the block, again and again until it gives way. SIGALRM is left to the code inside.
+    """Raises `TimeLimitExceeded` in the main thread's block until that gives way. SIGALRM is left to the code inside.
 
-    A thread wakes code that waits. A timer of CPU time reaches code that holds the interpreter's lock, as a regular
-    expression does. If neither works, the watchdog shows where the code is stuck and ends the process.
+    The deadline's signal wakes code that waits. The timer of CPU time reaches code that holds the interpreter's lock.
     """
-    end, done, main = time.monotonic() + seconds, threading.Event(), threading.get_ident()
+    end, is_inside = time.monotonic() + seconds, False
 
     def interrupt(*_: Any) -> None:
-        if not done.is_set() and time.monotonic() >= end:
+        if is_inside and time.monotonic() >= end:
             raise TimeLimitExceeded
 
-    def watch() -> None:
-        while not done.wait(max(end - time.monotonic(), 0.5)):
-            signal.pthread_kill(main, signal.SIGVTALRM)
-
-    watcher, previous = threading.Thread(target=watch, daemon=True), signal.signal(signal.SIGVTALRM, interrupt)
-    deadline = WATCHDOG.start(seconds)
-    watcher.start()
+    previous = signal.signal(signal.SIGVTALRM, interrupt)
+    deadline = Deadline(seconds, functools.partial(signal.pthread_kill, threading.get_ident(), signal.SIGVTALRM))
     try:
-        signal.setitimer(signal.ITIMER_VIRTUAL, seconds, 0.5)
+        is_inside = True
+        signal.setitimer(signal.ITIMER_VIRTUAL, seconds, _REPEAT_SECONDS)
         yield
     finally:
-        done.set()
+        is_inside = False
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        WATCHDOG.stop(deadline)
-        watcher.join()
-        # By default a signal that is still on its way would end the process.
+        deadline.cancel()
+        # Under the default handler, a signal that is still on its way would end the process.
         signal.signal(signal.SIGVTALRM, previous or signal.SIG_IGN)
     if time.monotonic() >= end:  # The code caught the interruption, so what it returns is not to be trusted.
         raise TimeLimitExceeded
 
 
 def abandon_hung_code() -> None:
-    """Gives up on code that hangs. It may block the shared loop, and Python would wait for its threads at exit."""
+    """Gives up on code that hangs: replaces the shared loop, which it may block, and limits the wait for it at exit."""
     event_loop.cache_clear()
     _exit_despite_stuck_threads()
 
@@ -144,85 +185,10 @@ def _exit_despite_stuck_threads() -> None:
     exiting, joined = threading.Event(), threading.Event()
 
     def watch() -> None:
-        if exiting.wait() and not joined.wait(_GRACE):
+        if exiting.wait() and not joined.wait(_EXIT_GRACE_SECONDS):
             sys.stdout.flush()
             os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
     threading._register_atexit(exiting.set)  # type: ignore[attr-defined]  # The one hook before threads are joined.
     atexit.register(joined.set)
-
-
-GRACE = 30.0  # Seconds past a limit after which the process ends, if no Python could run in them.
-_LONGEST = 1e8  # Seconds. Timers overflow not far above this.
-
-
-class Watchdog:
-    """One thread watches all deadlines.
-
-    That thread cannot run while other code holds the interpreter's lock, as a regular expression does. So faulthandler,
-    which needs no lock but has only one timer for the process, is kept set to `GRACE` after the earliest deadline.
-    """
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._deadlines: dict[int, float] = {}
-        self._callbacks: dict[int, Callable[[], None]] = {}
-        self._tickets = itertools.count()
-        self._earliest: float | None = None
-        self._wakes_at = math.inf  # When the thread will look again by itself.
-        self._thread: threading.Thread | None = None
-
-    def start(self, seconds: float, on_overdue: Callable[[], None] | None = None) -> int:
-        """Sets a deadline, and returns its ticket. Without `on_overdue` it stands until `stop`, or the process ends."""
-        with self._changed:
-            ticket = next(self._tickets)
-            self._deadlines[ticket] = deadline = time.monotonic() + min(seconds, _LONGEST)
-            self._set_timer()
-            if on_overdue:
-                self._callbacks[ticket] = on_overdue
-                if deadline < self._wakes_at:
-                    self._changed.notify()
-                if self._thread is None:
-                    self._thread = threading.Thread(target=self._watch, daemon=True)
-                    self._thread.start()
-            return ticket
-
-    def stop(self, ticket: int) -> None:
-        """Removes a deadline, if it still stands."""
-        with self._changed:
-            self._deadlines.pop(ticket, None)
-            self._callbacks.pop(ticket, None)
-            self._set_timer()
-
-    def _set_timer(self) -> None:
-        earliest = min(self._deadlines.values(), default=None)
-        if earliest == self._earliest:
-            return
-        self._earliest = earliest
-        if earliest is None:
-            faulthandler.cancel_dump_traceback_later()
-        else:
-            faulthandler.dump_traceback_later(max(earliest + GRACE - time.monotonic(), 0.01), file=2, exit=True)
-
-    def _watch(self) -> None:
-        while True:
-            self._next_overdue()()
-
-    def _next_overdue(self) -> Callable[[], None]:
-        """Waits until a deadline with a callback has passed, and removes it."""
-        with self._changed:
-            while True:
-                ticket = min(self._callbacks, key=self._deadlines.__getitem__, default=None)
-                self._wakes_at = math.inf if ticket is None else self._deadlines[ticket]
-                if ticket is None:
-                    self._changed.wait()
-                elif (left := self._wakes_at - time.monotonic()) > 0:
-                    self._changed.wait(left)
-                else:
-                    callback = self._callbacks[ticket]
-                    self.stop(ticket)
-                    return callback
-
-
-WATCHDOG = Watchdog()

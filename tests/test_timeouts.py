@@ -1,8 +1,9 @@
-"""Reward functions that hang."""
+"""Time limits, and reward functions that hang."""
 
 import asyncio
 import concurrent.futures
 import contextlib
+import faulthandler
 import re
 import signal
 import subprocess
@@ -11,7 +12,7 @@ import time
 
 import pytest
 
-from jaxrl_lm import UserError
+from jaxrl_lm import UserError, timeouts
 from jaxrl_lm.judges import RewardFunction
 from jaxrl_lm.training import complete_steps
 from tests import tiny
@@ -91,6 +92,16 @@ def test_a_function_that_exits_is_named(is_async):
 
     with pytest.raises(UserError, match=r"mine raised .*(SystemExit|sys\.exit)"):
         call(exits if is_async else lambda: sys.exit(0), 20)
+
+
+def test_the_last_resort_follows_the_earliest_of_overlapping_deadlines(monkeypatch):
+    timer = []
+    monkeypatch.setattr(timeouts.Deadline, "_ends", {})
+    monkeypatch.setattr(faulthandler, "dump_traceback_later", lambda seconds, **_: timer.append(round(seconds, -2)))
+    monkeypatch.setattr(faulthandler, "cancel_dump_traceback_later", lambda: timer.append(None))
+    for deadline in [timeouts.Deadline(seconds, print) for seconds in (2000, 1000, 3000)]:
+        deadline.cancel()
+    assert timer == [2000, 1000, 3000, None]
 
 
 HANGS = """

@@ -165,10 +165,10 @@ def make(args: argparse.Namespace) -> tuple[Plan, OtherHosts]:
     hosts.exchange, hosts.multihost_utils = others.exchange, others
     replace_everywhere("place", lambda tree, _: tree)
 
-    METER.watch("engine's scheduler", _services.Models, "submit", "tick")
+    METER.watch("engine's scheduler", _services.ModelService, "submit", "tick")
     METER.watch("messages at ticks", _session, "gather")
-    METER.watch("judging", _services.Scorer, "_score")
-    METER.watch("judging", _session.Session, "_serve_caller")
+    METER.watch("judging", _services.RewardService, "_score")
+    METER.watch("judging", _session.Session, "_serve_reward_calls")
     METER.watch("ordering, padding and joining", _rollouts.Rollouts, "_pad_on_hosts")
     return plan, others
 

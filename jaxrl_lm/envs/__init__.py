@@ -1,4 +1,8 @@
-"""Text environments. Train in one with `env.fn`, or let a model play it with `jaxrl_lm.play`."""
+"""Text environments. Train in one with `env.fn`, or let a model play it with `jaxrl_lm.play`.
+
+_environment has the interface and runs it, _transcript turns observations into tokens, _tools has `Tools`, and _games
+has the built-in games. The programs that play them are in `jaxrl_lm.rollouts`.
+"""
 
 from jaxrl_lm.envs._environment import (
     EnvFactory,
@@ -12,6 +16,6 @@ from jaxrl_lm.envs._environment import (
 )
 from jaxrl_lm.envs._games import Arithmetic, Maze, Wordle, calculator
 from jaxrl_lm.envs._tools import Tools
-from jaxrl_lm.envs._transcript import History, Renderer, as_messages
+from jaxrl_lm.envs._transcript import History, Renderer, as_lines, as_messages
 
 __all__ = ["Arithmetic", "Environment", "Maze", "Tools", "Wordle", "calculator"]

@@ -1,4 +1,4 @@
-"""What an environment is, and checks of what it returns. These raise ValueError with the cause."""
+"""The interface of an environment, the checks of what it returns, and the worker that runs it under a time limit."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ import numbers
 import queue
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
@@ -20,7 +20,9 @@ import numpy as np
 from jaxrl_lm.data import as_text, show
 from jaxrl_lm.errors import UserError, describe_failure
 from jaxrl_lm.models import Text, Tools
-from jaxrl_lm.timeouts import WATCHDOG, abandon_hung_code, run_on_loop
+from jaxrl_lm.timeouts import Deadline, abandon_hung_code, run_on_loop
+
+_CLOSE_GRACE_SECONDS = 2.0  # After a failure, the wait for a busy environment to return so that it can be closed.
 
 
 class Environment(Protocol):
@@ -49,7 +51,7 @@ class ResetArgs(NamedTuple):
 
 
 def reset_args(row: Any, held_out: bool) -> ResetArgs:
-    """The problem that a row of the data poses. Without a column `seed`, its seed is its number from 0."""
+    """Returns the arguments of `reset` for a row of the data. Without a column `seed`, rows count from seed 0."""
     columns, prompt = row.columns, row.prompt
     seed = row.number - 1 if columns.get("seed") is None else columns["seed"]
     if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**31:
@@ -59,16 +61,20 @@ def reset_args(row: Any, held_out: bool) -> ResetArgs:
 
 
 class ResetResult(NamedTuple):
+    """The checked result of `reset`."""
+
     observation: Text
     tools: Tools
-    runs_calls: bool = False  # Whether it finds the model's calls with `find_calls`, as `envs.Tools` does.
+    runs_calls: bool = False  # Whether the environment parses tool calls with `find_calls`, as `Tools` does.
 
 
-class CutOff(str):
+class TruncatedText(str):
     """The text of a turn that reached `max_new_tokens` before its stop token."""
 
 
 class StepResult(NamedTuple):
+    """The checked result of `step`."""
+
     observation: Text
     reward: float
     terminated: bool
@@ -78,10 +84,11 @@ class StepResult(NamedTuple):
     @property
     def numbers(self) -> dict[str, float]:
         """The entries of `info` that can be averaged."""
-        return {name: float(x) for name, x in self.info.items() if is_quantity(x)}
+        return {name: float(x) for name, x in self.info.items() if _is_finite_number(x)}
 
 
 def as_reset_result(result: Any) -> ResetResult:
+    """Checks what `reset` returned. Like the other checks here, it raises ValueError with the cause."""
     observation, info = _unpack(result, "observation", "info")
     tools = info.get("tools")
     if tools is not None and not (isinstance(tools, list) and all(isinstance(x, dict) for x in tools)):
@@ -89,9 +96,9 @@ def as_reset_result(result: Any) -> ResetResult:
     return ResetResult(_as_observation(observation), tools or None, bool(info.get("runs_calls")))
 
 
-def as_step_result(result: Any) -> StepResult:
+def _as_step_result(result: Any) -> StepResult:
     observation, reward, terminated, truncated, info = _unpack(result, *StepResult._fields)
-    reward = as_reward(reward)
+    reward = _as_reward(reward)
     for name, flag in (("terminated", terminated), ("truncated", truncated)):
         if not isinstance(flag, bool | np.bool_):
             raise ValueError(f"{name} must be True or False, not {show(flag)}")
@@ -100,14 +107,14 @@ def as_step_result(result: Any) -> StepResult:
     return StepResult(observation, reward, bool(terminated), bool(truncated), dict(info))
 
 
-def as_reward(reward: Any) -> float:
-    if not is_quantity(reward) or abs(reward) > float(np.finfo(np.float32).max):
+def _as_reward(reward: Any) -> float:
+    if not _is_finite_number(reward) or abs(reward) > float(np.finfo(np.float32).max):
         raise ValueError(f"the reward must be a finite number, not {show(reward)}")
     return float(reward)
 
 
-def is_quantity(x: Any) -> bool:
-    """Whether it is a finite number or a boolean."""
+def _is_finite_number(x: Any) -> bool:
+    """Returns whether `x` is a finite number or a boolean."""
     return isinstance(x, numbers.Real | np.bool_) and math.isfinite(x)
 
 
@@ -126,12 +133,9 @@ def _unpack(result: Any, *names: str) -> Any:
     return result
 
 
-_AFTER_A_FAILURE = 2.0  # Seconds for an instance that is busy to return, so that it can be closed.
-
-
 @dataclasses.dataclass(frozen=True)
 class EnvFactory:
-    """The user's class or factory, with the name that errors call it by."""
+    """The user's class or function that makes an environment, with its name for errors and the limit on each call."""
 
     make: Callable[[], Any]
     name: str
@@ -140,20 +144,20 @@ class EnvFactory:
 
 
 class EnvWorker:
-    """One episode's environment. It stays in one thread, as a database connection must.
+    """Runs one episode's environment in a thread of its own, where it stays, as a database connection must.
 
-    `abort` ends the run from any thread. A call that is overdue needs it, since an async method may block the loop on
-    which that call is awaited.
+    `abort` ends the run from any thread. A call that passes its time limit needs it, since an async method may block
+    the loop on which that call is awaited.
     """
 
-    def __init__(self, maker: EnvFactory, problem: ResetArgs, abort: Callable[[BaseException], None]) -> None:
-        self._maker, self._problem, self._abort = maker, problem, abort
+    def __init__(self, factory: EnvFactory, args: ResetArgs, abort: Callable[[BaseException], None]) -> None:
+        self._factory, self._args, self._abort = factory, args, abort
         self._env: Any = None
         self._calls: queue.SimpleQueue[tuple[str, Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        self._deadline: int | None = None
-        self.is_busy = False  # With a call other than `close`.
+        self._deadline: Deadline | None = None
+        self.is_busy = False  # Whether a call other than `close` is under way.
         self.closed: Future[None] = Future()
-        maker.live.add(self)
+        factory.live.add(self)
         threading.Thread(target=self._serve, daemon=True).start()
 
     async def reset(self) -> ResetResult:
@@ -161,19 +165,19 @@ class EnvWorker:
         await self._call("its constructor", self._make)
         for name in ("reset", "step"):
             if not callable(getattr(self._env, name, None)):
-                raise UserError(f"The environment {self._maker.name} has no method {name}. See docs/environments.md.")
-        seed, options = self._problem
+                raise UserError(f"The environment {self._factory.name} has no method {name}. See docs/environments.md.")
+        seed, options = self._args
         reset = functools.partial(self._env.reset, seed=seed, options=copy.deepcopy(dict(options)))
-        opening: ResetResult = await self._call("reset", reset, as_reset_result)
-        return opening
+        reset_result: ResetResult = await self._call("reset", reset, as_reset_result)
+        return reset_result
 
     async def step(self, action: str, is_last: bool = False) -> StepResult:
-        """Answers a turn. If the last one leaves the episode unfinished, `out_of_turns` adds to its reward."""
-        outcome: StepResult = await self._call("step", functools.partial(self._env.step, action), as_step_result)
-        if is_last and not (outcome.terminated or outcome.truncated) and hasattr(self._env, "out_of_turns"):
-            extra = await self._call("out_of_turns", self._env.out_of_turns, as_reward)
-            return outcome._replace(reward=outcome.reward + extra)
-        return outcome
+        """Plays a turn. If the last one leaves the episode unfinished, `out_of_turns` adds to its reward."""
+        result: StepResult = await self._call("step", functools.partial(self._env.step, action), _as_step_result)
+        if is_last and not (result.terminated or result.truncated) and hasattr(self._env, "out_of_turns"):
+            extra = await self._call("out_of_turns", self._env.out_of_turns, _as_reward)
+            return result._replace(reward=result.reward + extra)
+        return result
 
     def close(self) -> None:
         """Has the thread close the environment, once it is free, and end. Any thread may ask, and more than once."""
@@ -181,14 +185,13 @@ class EnvWorker:
 
     def give_up(self) -> None:
         """Stops waiting for the call that is under way."""
-        if self._deadline is not None:
-            WATCHDOG.stop(self._deadline)
-        self._maker.live.discard(self)
+        self._cancel_deadline()
+        self._factory.live.discard(self)
         abandon_hung_code()
 
     def error(self, what: str) -> UserError:
-        """An error that names the environment and the seed."""
-        return UserError(f"The environment {self._maker.name}, with seed {self._problem.seed}, {what}")
+        """Returns an error that names the environment and the seed."""
+        return UserError(f"The environment {self._factory.name}, with seed {self._args.seed}, {what}")
 
     async def _call(self, method: str, call: Callable[[], Any], check: Callable[[Any], Any] = lambda x: x) -> Any:
         future: Future[Any] = Future()
@@ -200,7 +203,7 @@ class EnvWorker:
             raise self.error(f"gave a bad result from {method}: {error}.") from error
 
     def _make(self) -> None:
-        self._env = resolve(self._maker.make())
+        self._env = await_if_needed(self._factory.make())
 
     def _serve(self) -> None:
         for method, call, future in iter(self._calls.get, None):
@@ -208,70 +211,65 @@ class EnvWorker:
             self._run(method, call, future)
             self.is_busy = False
         self._run("close", lambda: self._env.close() if hasattr(self._env, "close") else None, self.closed)
-        self._maker.live.discard(self)
+        self._factory.live.discard(self)
 
     def _run(self, method: str, call: Callable[[], Any], future: Future[Any]) -> None:
         if not future.set_running_or_notify_cancel():
             return
+        if self._factory.timeout:
+            self._deadline = Deadline(self._factory.timeout, functools.partial(self._on_timeout, method))
         try:
-            with self._time_limit(method):
-                result = resolve(call())
+            future.set_result(await_if_needed(call()))
         except BaseException as error:
             cause = error if isinstance(error, UserError) else describe_failure(error)
             failure = self.error(f"failed in {method}: {cause}")
             failure.__cause__ = error
             future.set_exception(failure)
-        else:
-            future.set_result(result)
-
-    @contextlib.contextmanager
-    def _time_limit(self, method: str) -> Iterator[None]:
-        if self._maker.timeout:
-            self._deadline = WATCHDOG.start(self._maker.timeout, functools.partial(self._on_overdue, method))
-        try:
-            yield
         finally:
-            if self._deadline is not None:
-                WATCHDOG.stop(self._deadline)
+            self._cancel_deadline()
 
-    def _on_overdue(self, method: str) -> None:
-        limit = f"{self._maker.timeout:g} seconds"
+    def _cancel_deadline(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+
+    def _on_timeout(self, method: str) -> None:
+        limit = f"{self._factory.timeout:g} seconds"
         self._abort(self.error(f"did not return from {method} within {limit}. If it needs longer, raise env.timeout."))
         self.give_up()
-        for other in list(self._maker.live):  # If the loop is blocked, their programs cannot close them.
+        for other in list(self._factory.live):  # If the loop is blocked, their programs cannot close them.
             other.close()
 
 
 @contextlib.asynccontextmanager
 async def open_workers(
-    maker: EnvFactory, problem: ResetArgs, count: int, abort: Callable[[BaseException], None]
+    factory: EnvFactory, args: ResetArgs, count: int, abort: Callable[[BaseException], None]
 ) -> AsyncIterator[list[EnvWorker]]:
-    """`count` instances for one problem, which are closed however the block ends."""
-    group = [EnvWorker(maker, problem, abort) for _ in range(count)]
+    """Starts `count` workers for one problem, and closes them however the block ends."""
+    group = [EnvWorker(factory, args, abort) for _ in range(count)]
     try:
         yield group
-        for instance in group:
-            instance.close()
-        for instance in group:
-            await asyncio.shield(asyncio.wrap_future(instance.closed))
+        for worker in group:
+            worker.close()
+        for worker in group:
+            await asyncio.shield(asyncio.wrap_future(worker.closed))
     except BaseException:
-        await _close_after_failure(maker, group)
+        await _close_after_failure(factory, group)
         raise
 
 
-async def _close_after_failure(maker: EnvFactory, group: Sequence[EnvWorker]) -> None:
-    """Waits for those that can be closed. Their own failures are ignored, as the first is the one to report."""
-    for instance in group:
-        instance.close()
-    patience = time.monotonic() + _AFTER_A_FAILURE
-    for instance in group:
-        while instance in maker.live:
-            if instance.is_busy and time.monotonic() > patience:
-                instance.give_up()
+async def _close_after_failure(factory: EnvFactory, group: Sequence[EnvWorker]) -> None:
+    """Closes the workers, and waits for those that are not stuck. Only the first failure is reported, not theirs."""
+    for worker in group:
+        worker.close()
+    give_up_at = time.monotonic() + _CLOSE_GRACE_SECONDS
+    for worker in group:
+        while worker in factory.live:
+            if worker.is_busy and time.monotonic() > give_up_at:
+                worker.give_up()
             with contextlib.suppress(asyncio.CancelledError):  # A run that ends may cancel a task several times.
                 await asyncio.sleep(0.005)
 
 
-def resolve(result: Any) -> Any:
-    """The result of a function that may be async. This blocks, so it is for an environment's own thread."""
+def await_if_needed(result: Any) -> Any:
+    """Returns `result`, or waits for it if it is awaitable. This blocks, so it is for an environment's own thread."""
     return run_on_loop(result).result() if inspect.isawaitable(result) else result

@@ -1,4 +1,7 @@
-"""The double-T maze of LMRL-Gym (Abdulhai et al., 2023, arXiv:2311.18232)."""
+"""The built-in games: a maze, Wordle, and arithmetic with a calculator.
+
+The maze and the rules of Wordle are those of LMRL-Gym (Abdulhai et al., 2023, arXiv:2311.18232).
+"""
 
 import ast
 import decimal
@@ -18,7 +21,7 @@ from jaxrl_lm.answers import final_number
 from jaxrl_lm.envs._tools import Tools
 from jaxrl_lm.errors import UserError, summarize
 
-_LAYOUT = (
+_MAZE = (
     "#############",
     "#.....#.....#",
     "###.#####.###",
@@ -30,21 +33,62 @@ _LAYOUT = (
     "######.######",
     "#############",
 )
-CELLS = frozenset((row, column) for row, line in enumerate(_LAYOUT) for column, x in enumerate(line) if x == ".")
+CELLS = frozenset((row, column) for row, line in enumerate(_MAZE) for column, x in enumerate(line) if x == ".")
 GOAL = (8, 6)
 STARTS = tuple(sorted(CELLS - {GOAL}))
 MOVES = {"move left": (0, -1), "move right": (0, 1), "move up": (-1, 0), "move down": (1, 0)}
 
+# Common English words, chosen by a model.
+_WORD_LIST = """
+abide about above actor adult after again agent agree alarm album alive alone amber angle ankle apple apron arrow attic
+bacon badge baker basin beach beard begin bench berry birch black blade blank blaze blend block bloom board bonus brain
+brave bread brick bring broom brown brush build cabin cable camel candy canoe cargo carry catch chain chair chalk charm
+chase cheap check chess chest chief child choir cider claim class clean clerk cliff climb clock cloth cloud coach coast
+coral count cover crane cream crown crumb curve daily dairy dance delay depth diary ditch dizzy dough dozen draft dream
+dress drift drink drive eager eagle early earth eight elbow empty enjoy equal event exact extra fable faint fancy feast
+fence ferry fever field final flame flash fleet float flock floor flour flute focus forge frame fresh frost fruit gauge
+ghost giant glass globe glove goose grace grain grape grass great green group guard guest guide habit happy harsh hatch
+hazel heart heavy hedge hinge hobby honey horse hotel house human ideal image index inlet irony ivory jelly jewel joint
+judge juice kayak kneel knife knock koala label large laugh layer learn lemon level light lilac linen local lodge lucky
+lunar lunch magic major mango maple march marsh match medal melon metal minor model money month motor mount mouse mouth
+music naval nerve never night noble noise north novel nurse oasis ocean offer olive onion opera orbit order organ otter
+outer owner paint panel paper party patch peace peach pearl pedal phone piano piece pilot pitch place plain plant plate
+point porch pound power press price pride prize proof proud pulse quart queen quick quiet quilt quote radio raise ranch
+range rapid raven reach ready relay reply ridge right river roast robin rough round route royal rural salad sauce scale
+scarf scene score sense seven shade shape share sharp sheep shelf shell shine shirt shore short sight skill skirt slate
+sleep slice slope small smile smoke snail snake solid sound south space spark speak speed spice spoon sport stage stair
+stamp stand steam stone storm story stove straw sugar sweet swing table taste teach thank theme thick thing thorn three
+thumb tiger title toast today tooth torch total touch towel tower trace track trade trail train treat trunk trust truth
+tulip twist uncle under union until upper urban usual valid value vault verse video visit vital vivid voice vowel wagon
+waist watch water weave whale wheat wheel white whole width windy woman world worth wrist write yacht yeast yield young
+youth zebra
+"""
+WORDS = tuple(_WORD_LIST.split())
+_GUESSES = 6
+_OPERATORS: dict[type, Any] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.UAdd: operator.pos,
+    ast.USub: operator.neg,
+}
+_MAX_CHARACTERS, _MAX_BITS = 200, 2048
+_HELD_OUT_EVERY = 8
+
 
 def moved(cell: tuple[int, int], action: str) -> tuple[int, int]:
-    """Where an action leads. A wall, or a text that is no move, leaves the player in place."""
+    """Returns the cell to which an action leads. A wall, or a text that is no move, leaves the player in place."""
     rows, columns = MOVES.get(action, (0, 0))
     target = cell[0] + rows, cell[1] + columns
     return target if target in CELLS else cell
 
 
 class Maze:
-    """Reach row 8, column 6 with `move left`, `move right`, `move up` and `move down`.
+    """A double-T maze. Reach row 8, column 6 with `move left`, `move right`, `move up` and `move down`.
 
     The move that reaches the goal earns 0, any other move -1, and any other text -4. After `max_moves` actions, the
     next one ends the episode with -1. The start is `options["start"]`, as `[row, column]`, or else drawn by the seed.
@@ -52,7 +96,7 @@ class Maze:
     Args:
       observe: `position` shows the goal, the position and the adjacent walls. `walls` leaves out the position, and
         `nothing` all three.
-      max_moves: see above.
+      max_moves: how many actions the player has.
 
     >>> maze = Maze()
     >>> maze.reset(seed=0, options={"start": [7, 6]})[0]
@@ -77,7 +121,8 @@ class Maze:
         return self._observation(), {}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        action, self._moves = action.strip(), self._moves + 1
+        action = action.strip()
+        self._moves += 1
         if self._moves > self._max_moves:
             return "Out of moves.", -1.0, True, False, {"solved": False}
         self._cell = moved(self._cell, action)
@@ -93,38 +138,8 @@ class Maze:
         return f"Goal: {GOAL[0]},{GOAL[1]}.{position} Walls: {walls}."
 
 
-_TEXT = """
-abide about above actor adult after again agent agree alarm album alive alone amber angle ankle apple apron arrow attic
-bacon badge baker basin beach beard begin bench berry birch black blade blank blaze blend block bloom board bonus brain
-brave bread brick bring broom brown brush build cabin cable camel candy canoe cargo carry catch chain chair chalk charm
-chase cheap check chess chest chief child choir cider claim class clean clerk cliff climb clock cloth cloud coach coast
-coral count cover crane cream crown crumb curve daily dairy dance delay depth diary ditch dizzy dough dozen draft dream
-dress drift drink drive eager eagle early earth eight elbow empty enjoy equal event exact extra fable faint fancy feast
-fence ferry fever field final flame flash fleet float flock floor flour flute focus forge frame fresh frost fruit gauge
-ghost giant glass globe glove goose grace grain grape grass great green group guard guest guide habit happy harsh hatch
-hazel heart heavy hedge hinge hobby honey horse hotel house human ideal image index inlet irony ivory jelly jewel joint
-judge juice kayak kneel knife knock koala label large laugh layer learn lemon level light lilac linen local lodge lucky
-lunar lunch magic major mango maple march marsh match medal melon metal minor model money month motor mount mouse mouth
-music naval nerve never night noble noise north novel nurse oasis ocean offer olive onion opera orbit order organ otter
-outer owner paint panel paper party patch peace peach pearl pedal phone piano piece pilot pitch place plain plant plate
-point porch pound power press price pride prize proof proud pulse quart queen quick quiet quilt quote radio raise ranch
-range rapid raven reach ready relay reply ridge right river roast robin rough round route royal rural salad sauce scale
-scarf scene score sense seven shade shape share sharp sheep shelf shell shine shirt shore short sight skill skirt slate
-sleep slice slope small smile smoke snail snake solid sound south space spark speak speed spice spoon sport stage stair
-stamp stand steam stone storm story stove straw sugar sweet swing table taste teach thank theme thick thing thorn three
-thumb tiger title toast today tooth torch total touch towel tower trace track trade trail train treat trunk trust truth
-tulip twist uncle under union until upper urban usual valid value vault verse video visit vital vivid voice vowel wagon
-waist watch water weave whale wheat wheel white whole width windy woman world worth wrist write yacht yeast yield young
-youth zebra
-"""
-WORDS = tuple(_TEXT.split())
-
-
-_GUESSES = 6
-
-
 def marks(guess: str, secret: str) -> str:
-    """`g` for a letter in its place, `y` for one that is anywhere else in the secret, and `b` for the rest."""
+    """Marks each letter of a guess: `g` in its place, `y` anywhere else in the secret, and `b` otherwise."""
     return " ".join("g" if x == y else "y" if x in secret else "b" for x, y in zip(guess, secret, strict=True))
 
 
@@ -158,7 +173,8 @@ class Wordle:
         return "Guess the five-letter word.", {}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        guess, self._guesses = "".join(action.split()).lower(), self._guesses + 1
+        guess = "".join(action.split()).lower()
+        self._guesses += 1
         valid, solved = guess in self._words, guess == self._secret
         reward = 0.0 if solved else -1.0 if valid else self._invalid_reward
         ended = solved or self._guesses >= _GUESSES
@@ -187,21 +203,6 @@ def _parse_words(name: str, text: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(words.values()))
 
 
-_OPERATORS: dict[type, Any] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: operator.pow,
-    ast.UAdd: operator.pos,
-    ast.USub: operator.neg,
-}
-_MAX_CHARACTERS, _MAX_BITS = 200, 2048
-_HELD_OUT_EVERY = 8
-
-
 def calculator(expression: str) -> str:
     """Works out an arithmetic expression.
 
@@ -213,7 +214,7 @@ def calculator(expression: str) -> str:
         raise ValueError(f"give up to {_MAX_CHARACTERS} characters of numbers, + - * / // % ** and brackets")
     expression = re.sub(r"(?<![0-9.])0+(?=[0-9])", "", expression)  # Python's grammar has no leading zeros.
     try:
-        value = _value(ast.parse(expression, mode="eval").body, expression)
+        value = _evaluate(ast.parse(expression, mode="eval").body, expression)
     except (SyntaxError, MemoryError, RecursionError):
         raise ValueError("this is not an arithmetic expression") from None
     except ZeroDivisionError:
@@ -223,15 +224,15 @@ def calculator(expression: str) -> str:
     return f"{decimal.Context(prec=15).divide(value.numerator, value.denominator):f}"
 
 
-def _value(node: ast.expr, text: str) -> Fraction:
-    """In exact fractions, none of which may grow large."""
+def _evaluate(node: ast.expr, text: str) -> Fraction:
+    """Evaluates a syntax tree in exact fractions, none of which may grow large."""
     match node:
         case ast.Constant(int() | float()):
             return Fraction(text[node.col_offset : node.end_col_offset])
         case ast.UnaryOp(op, operand):
-            return _OPERATORS[type(op)](_value(operand, text))
+            return _OPERATORS[type(op)](_evaluate(operand, text))
         case ast.BinOp(left, op, right):
-            a, b = _value(left, text), _value(right, text)
+            a, b = _evaluate(left, text), _evaluate(right, text)
             if isinstance(op, ast.Pow) and b.denominator > 1:
                 raise ValueError("an exponent must be a whole number")
             if (_bits(a) * abs(b) if isinstance(op, ast.Pow) else _bits(a) + _bits(b)) > _MAX_BITS:
@@ -250,8 +251,8 @@ class Arithmetic(Tools):
     One expression in eight, by its checksum, is asked only in evaluations, and these ask no other.
 
     Args:
-      digits: of each operand.
-      operands: how many there are.
+      digits: how many digits each operand has.
+      operands: how many operands an expression has.
       operators: some of `+-*`, to choose from.
       tool: whether the model has the calculator.
     """

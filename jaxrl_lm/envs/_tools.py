@@ -1,4 +1,4 @@
-"""An environment in which the model may call Python functions before it answers."""
+"""The environment `Tools`, in which the model may call Python functions, and the parsers of the models' calls."""
 
 import ast
 import dataclasses
@@ -14,15 +14,38 @@ import numpy as np
 
 from jaxrl_lm.answers import after_reasoning
 from jaxrl_lm.data import show
-from jaxrl_lm.envs._environment import CutOff, resolve
+from jaxrl_lm.envs._environment import TruncatedText, await_if_needed
 from jaxrl_lm.errors import UserError, summarize
 from jaxrl_lm.models import TOOL_CALL_FORMAT, Messages, Text, import_transformers
 
-_TYPES = {"string": str, "integer": int, "number": int | float, "boolean": bool, "array": list, "object": dict}
+_DEEPSEEK, _DEEPSEEK_SEPARATOR, _DEEPSEEK_END = (
+    f"<\uff5ctool\u2581{name}\uff5c>" for name in ("call\u2581begin", "sep", "call\u2581end")
+)
+# The tags that open and close a block of calls. Without a closing tag, it lasts until the next block or the end.
+_BLOCKS = {
+    "<tool_call>": "</tool_call>",
+    "<function=": "</function>",
+    "<function_calls>": "</function_calls>",
+    "<|tool_call_start|>": "<|tool_call_end|>",
+    _DEEPSEEK: _DEEPSEEK_END,
+    "[TOOL_CALLS]": None,
+    "<|python_tag|>": None,
+}
+# All tags of calls and of reasoning. Some tokenizers have these as control tokens, which decoding would drop.
+CALL_TAGS = {*_BLOCKS, *filter(None, _BLOCKS.values()), _DEEPSEEK_SEPARATOR, "[CALL_ID]", "[ARGS]"}
+CALL_TAGS |= {"<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<think>", "</think>", "[THINK]", "[/THINK]"}
+_OPENING = re.compile("|".join(map(re.escape, _BLOCKS)))
+_BARE_JSON = re.compile(r'(?:\[\s*)?\{\s*"(?:name|type|function|arguments|parameters)"\s*:')
+_ARGUMENTS = re.compile(r'"(?:arguments|parameters)"\s*:')
+_PYTHON = re.compile(r"\[?\s*([\w.]+)\(")
+_NAME = re.compile(r"[\w.-]+")
+_SEPARATOR = re.compile(r"[\s;,]*")
+_FENCE = re.compile(r"```(?:json)?")
+_PARSE_ERRORS = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class ToolCall:
     name: str | None = None  # None if the call cannot be read.
     arguments: Any = None
     id: str | None = None
@@ -30,7 +53,7 @@ class Call:
 
 
 class Tools:
-    """Puts a question, runs the model's calls, and ends at its first message without one.
+    """Asks a question, runs the model's tool calls, and ends at its first message without one.
 
     A call that is malformed, or whose tool raises, is answered with an error message for the model to read. What
     the model writes while it reasons is neither run nor graded.
@@ -54,13 +77,13 @@ class Tools:
         self._max_calls, self._max_characters = max_calls, max_characters
 
     def question(self, seed: int, options: dict[str, Any]) -> Text:
-        """The first observation: by default the row's prompt."""
+        """Returns the first observation, which is by default the row's prompt."""
         if not options.get("prompt"):
             raise UserError("there is no prompt. Set data.path to rows that have one, or override question()")
         return options["prompt"]
 
     def grade(self, answer: str) -> float:
-        """The reward of the final message, less its reasoning. By default 0, which leaves the judging to `reward.fn`.
+        """Scores the final message, without its reasoning. The default is 0, which leaves grading to `reward.fn`.
 
         A model that runs out of tokens or of turns has given the empty answer.
         """
@@ -68,12 +91,12 @@ class Tools:
 
     def reset(self, *, seed: int, options: dict[str, Any]) -> tuple[Text, dict[str, Any]]:
         self._calls = self._failures = 0
-        return resolve(self.question(seed, options)), {"tools": self._schemas, "runs_calls": True}
+        return await_if_needed(self.question(seed, options)), {"tools": self._schemas, "runs_calls": True}
 
     def step(self, action: str) -> tuple[Messages, float, bool, bool, dict[str, Any]]:
         text = without_reasoning(action)
         calls = find_calls(text, self._tools)
-        results = [self._answer(call) for call in calls[: self._max_calls]]
+        results = [self._run_call(call) for call in calls[: self._max_calls]]
         if len(calls) > self._max_calls:
             results.append(f"Error: only the first {self._max_calls} calls of a message are run.")
         messages = []
@@ -87,46 +110,47 @@ class Tools:
         if calls:
             return messages, 0.0, False, False, info
         answer = text if text == action else text.lstrip()
-        return [], resolve(self.grade("" if isinstance(action, CutOff) else answer)), True, False, info
+        return [], await_if_needed(self.grade("" if isinstance(action, TruncatedText) else answer)), True, False, info
 
     def out_of_turns(self) -> float:
-        """Calling tools to the end escapes no penalty for a wrong answer."""
-        return resolve(self.grade(""))
+        """Grades the empty answer, so that calling tools to the end does not escape the penalty for a wrong one."""
+        return await_if_needed(self.grade(""))
 
-    def _answer(self, call: Call) -> str:
+    def _run_call(self, call: ToolCall) -> str:
         try:
             tool, arguments = self._bind(call)
-            result = resolve(tool(**arguments))
-            text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=_plain)
+            result = await_if_needed(tool(**arguments))
+            text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=_to_json)
         except Exception as error:
             self._failures += 1
-            text = f"Error: {error if isinstance(error, _Malformed) else summarize(error)}"
+            text = f"Error: {error if isinstance(error, _MalformedCall) else summarize(error)}"
         # JSON can spell half of a surrogate pair, which no tokenizer takes.
         text = text.encode(errors="replace").decode()
         return text if len(text) <= self._max_characters else f"{text[: self._max_characters]}..."
 
-    def _bind(self, call: Call) -> tuple[Callable[..., Any], dict[str, Any]]:
+    def _bind(self, call: ToolCall) -> tuple[Callable[..., Any], dict[str, Any]]:
+        """Returns a call's tool and checked arguments. The model reads any error, so the messages are short."""
         name, arguments = call.name, call.arguments
         if name is None:
-            raise _Malformed(f"write a call as {TOOL_CALL_FORMAT}")
+            raise _MalformedCall(f"write a call as {TOOL_CALL_FORMAT}")
         if name not in self._tools:
-            raise _Malformed(f"there is no tool {show(name)}. The tools are: {', '.join(self._tools) or 'none'}.")
+            raise _MalformedCall(f"there is no tool {show(name)}. The tools are: {', '.join(self._tools) or 'none'}.")
         tool, schema = self._tools[name]
         declared = schema["function"]["parameters"]
         known = declared["properties"]
         if not isinstance(arguments, dict) or not {*declared.get("required", ())} <= {*arguments} <= {*known}:
-            raise _Malformed(f"the arguments of {name} are: {', '.join(known) or 'none'}.")
+            raise _MalformedCall(f"the arguments of {name} are: {', '.join(known) or 'none'}.")
         if not call.is_typed:
             arguments = {key: _as_declared(text, known[key]) for key, text in arguments.items()}
         for key, value in arguments.items():
             if not _fits(value, known[key]):
                 wanted = {x: known[key][x] for x in known[key] if x != "description"}
-                raise _Malformed(f"{key} must fit {json.dumps(wanted)}.")
+                raise _MalformedCall(f"{key} must fit {json.dumps(wanted)}.")
         return tool, arguments
 
 
-class _Malformed(Exception):
-    """A call that reaches no tool."""
+class _MalformedCall(Exception):
+    """A call that cannot be parsed, names no tool, or has arguments that do not fit the tool's schema."""
 
 
 def _schema(tool: Any) -> dict[str, Any]:
@@ -139,10 +163,13 @@ def _schema(tool: Any) -> dict[str, Any]:
 
 
 def _as_declared(text: str, schema: dict[str, Any]) -> Any:
-    """An argument that a format gives as text. It stays text if it may be, unless it spells an allowed null."""
+    """Converts an argument that a format gives as text. Text that fits stays, unless it spells an allowed null."""
     if text in ("null", "None") and schema.get("nullable"):
         return None
-    return text if _fits(text, schema) else typed(text)
+    return text if _fits(text, schema) else _parse_value(text)
+
+
+_TYPES = {"string": str, "integer": int, "number": int | float, "boolean": bool, "array": list, "object": dict}
 
 
 def _fits(value: Any, schema: dict[str, Any]) -> bool:
@@ -161,54 +188,28 @@ def _fits(value: Any, schema: dict[str, Any]) -> bool:
     return value in schema.get("enum", [value])
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
 
 
-_DEEPSEEK, _DEEPSEEK_SEPARATOR, _DEEPSEEK_END = (
-    f"<\uff5ctool\u2581{name}\uff5c>" for name in ("call\u2581begin", "sep", "call\u2581end")
-)
-# What opens calls, with what closes them. Without that, they last until the next opening or the end.
-_BLOCKS = {
-    "<tool_call>": "</tool_call>",
-    "<function=": "</function>",
-    "<function_calls>": "</function_calls>",
-    "<|tool_call_start|>": "<|tool_call_end|>",
-    _DEEPSEEK: _DEEPSEEK_END,
-    "[TOOL_CALLS]": None,
-    "<|python_tag|>": None,
-}
-# What the formats are made of. Some tokenizers have these as control tokens, which decoding would drop.
-MARKS = {*_BLOCKS, *filter(None, _BLOCKS.values()), _DEEPSEEK_SEPARATOR, "[CALL_ID]", "[ARGS]"}
-MARKS |= {"<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<think>", "</think>", "[THINK]", "[/THINK]"}
-_OPENING = re.compile("|".join(map(re.escape, _BLOCKS)))
-_BARE_JSON = re.compile(r'(?:\[\s*)?\{\s*"(?:name|type|function|arguments|parameters)"\s*:')
-_ARGUMENTS = re.compile(r'"(?:arguments|parameters)"\s*:')
-_PYTHON = re.compile(r"\[?\s*([\w.]+)\(")
-_NAME = re.compile(r"[\w.-]+")
-_SEPARATOR = re.compile(r"[\s;,]*")
-_FENCE = re.compile(r"```(?:json)?")
-_UNREADABLE = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
-
-
-def find_calls(text: str, tools: Collection[str] = ()) -> list[Call]:
-    """The calls in a message that has no reasoning. One that cannot be read is there too, without a name.
+def find_calls(text: str, tools: Collection[str] = ()) -> list[ToolCall]:
+    """Parses the calls in a message that has no reasoning. One that cannot be read is listed too, without a name.
 
     A message that is nothing but JSON calls, or a Python list of calls of `tools`, needs no tags.
     """
     text = text.strip()
-    blocks = [("", text)] if _needs_no_tags(text, tools) else _blocks(text)
+    blocks = [("", text)] if _needs_no_tags(text, tools) else _find_blocks(text)
     calls = []
     for opening, body in blocks:
         try:
-            calls += _read(opening, body.strip()) or [Call()]
-        except _UNREADABLE:
-            calls.append(Call())
+            calls += _parse_block(opening, body.strip()) or [ToolCall()]
+        except _PARSE_ERRORS:
+            calls.append(ToolCall())
     return calls
 
 
 def _needs_no_tags(text: str, tools: Collection[str]) -> bool:
-    """An answer such as `{"name": "Ada"}` or `[sum(x)]` is no call, unless it names a tool or gives arguments."""
+    """Detects a message of bare calls. `{"name": "Ada"}` or `[sum(x)]` is one only with a tool's name or arguments."""
     if python := _PYTHON.match(text):
         return text.startswith("[") and python[1] in tools
     if not _BARE_JSON.match(text):
@@ -217,7 +218,7 @@ def _needs_no_tags(text: str, tools: Collection[str]) -> bool:
 
 
 def without_reasoning(text: str) -> str:
-    """What follows the model's reasoning. A tag in the arguments of a call neither opens nor closes any."""
+    """Returns the text after the model's reasoning. A tag within a call's arguments neither opens nor closes that."""
     starts = [0, *(match.start() for match in _OPENING.finditer(text)), len(text)]
     masked = "".join(_mask_call(text[start:end]) for start, end in itertools.pairwise(starts))
     return text[len(text) - len(after_reasoning(masked)) :]
@@ -232,7 +233,7 @@ def _mask_call(text: str) -> str:
     return " " * end + text[end:] if calls and all(call.name for call in calls) else text
 
 
-def _blocks(text: str) -> Iterator[tuple[str, str]]:
+def _find_blocks(text: str) -> Iterator[tuple[str, str]]:
     position = 0
     while match := _OPENING.search(text, position):
         opening, closing = match[0], _BLOCKS[match[0]]
@@ -241,24 +242,24 @@ def _blocks(text: str) -> Iterator[tuple[str, str]]:
         yield opening, text[match.end() : position]
 
 
-def _read(opening: str, body: str) -> list[Call]:
+def _parse_block(opening: str, body: str) -> list[ToolCall]:
     if opening == "<function=":
-        return [_function(body)]
+        return [_parse_function_tag(body)]
     if body.startswith("<function="):
-        return [_function(x.partition("</function>")[0]) for x in body.split("<function=")[1:]]
+        return [_parse_function_tag(x.partition("</function>")[0]) for x in body.split("<function=")[1:]]
     if opening == _DEEPSEEK:
-        return [_deepseek(body)]
+        return [_parse_deepseek(body)]
     if _PYTHON.match(body):
-        return _python(body)
+        return _parse_python(body)
     if not _NAME.match(body):
-        return [_from_json(x) for x in _json_values(body)]
+        return [_parse_json_call(x) for x in _json_values(body)]
     if opening == "[TOOL_CALLS]":
-        return [_mistral(body)]
-    return [_glm(body)]
+        return [_parse_mistral(body)]
+    return [_parse_glm(body)]
 
 
 def _json_values(text: str) -> list[Any]:
-    """Values one after another, as Llama writes several calls. A list counts as its items."""
+    """Parses JSON values that follow one another, as Llama writes several calls. A list counts as its items."""
     values, position = [], 0
     while position < len(text):
         value, end = json.JSONDecoder().raw_decode(text, position)
@@ -267,78 +268,78 @@ def _json_values(text: str) -> list[Any]:
     return values
 
 
-def _from_json(value: Any) -> Call:
+def _parse_json_call(value: Any) -> ToolCall:
     if not isinstance(value, dict):
-        return Call()
+        return ToolCall()
     call = value["function"] if isinstance(value.get("function"), dict) else value
     if not isinstance(call.get("name"), str):
-        return Call()
+        return ToolCall()
     arguments = call.get("arguments", call.get("parameters", {}))
     if isinstance(arguments, str):
         arguments = json.loads(arguments)
-    return Call(call["name"], arguments, value["id"] if isinstance(value.get("id"), str) else None)
+    return ToolCall(call["name"], arguments, value["id"] if isinstance(value.get("id"), str) else None)
 
 
-def _function(body: str) -> Call:
-    """`NAME>`, and then Qwen's `<parameter=KEY>VALUE</parameter>` for each argument, or Llama's JSON object."""
+def _parse_function_tag(body: str) -> ToolCall:
+    """Parses `NAME>`, and then Qwen's `<parameter=KEY>VALUE</parameter>` for each argument, or Llama's JSON object."""
     name, _, rest = body.partition(">")
     before, *parameters = rest.split("<parameter=")
     if before.strip():
-        return Call(name.strip(), json.loads(rest))
+        return ToolCall(name.strip(), json.loads(rest))
     arguments = {}
     for parameter in parameters:
         key, _, rest = parameter.partition(">")
         value, closing, _ = rest.rpartition("</parameter>")
         if not closing:
-            return Call()
+            return ToolCall()
         arguments[key.strip()] = value.removeprefix("\n").removesuffix("\n")
-    return Call(name.strip(), arguments, is_typed=False)
+    return ToolCall(name.strip(), arguments, is_typed=False)
 
 
-def _glm(body: str) -> Call:
-    """`NAME`, and then `<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>` for each argument."""
+def _parse_glm(body: str) -> ToolCall:
+    """Parses `NAME`, and then `<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>` for each argument."""
     name, *pairs = body.split("<arg_key>")
     if not _NAME.fullmatch(name.strip()):
-        return Call()
+        return ToolCall()
     arguments = {}
     for pair in pairs:
         key, _, rest = pair.partition("</arg_key>")
         value, closing, _ = rest.partition("<arg_value>")[2].rpartition("</arg_value>")
         if not closing:
-            return Call()
+            return ToolCall()
         arguments[key.strip()] = value
-    return Call(name.strip(), arguments, is_typed=False)
+    return ToolCall(name.strip(), arguments, is_typed=False)
 
 
-def _mistral(body: str) -> Call:
-    """`NAME[ARGS]{...}`, perhaps with `[CALL_ID]ID` after the name."""
+def _parse_mistral(body: str) -> ToolCall:
+    """Parses `NAME[ARGS]{...}`, perhaps with `[CALL_ID]ID` after the name."""
     head, _, arguments = body.partition("[ARGS]")
     name, _, call_id = head.partition("[CALL_ID]")
-    return Call(name.strip(), json.loads(arguments), call_id.strip() or None)
+    return ToolCall(name.strip(), json.loads(arguments), call_id.strip() or None)
 
 
-def _deepseek(body: str) -> Call:
-    """`NAME`, the separator and JSON; or `function`, the separator, `NAME` and JSON in a code fence."""
+def _parse_deepseek(body: str) -> ToolCall:
+    """Parses `NAME`, the separator and JSON; or `function`, the separator, `NAME` and JSON in a code fence."""
     name, _, arguments = body.partition(_DEEPSEEK_SEPARATOR)
     if fence := _FENCE.search(arguments.partition("{")[0]):
         name, arguments = arguments[: fence.start()], arguments[fence.end() :].removesuffix("```")
-    return Call(name.strip(), json.loads(arguments))
+    return ToolCall(name.strip(), json.loads(arguments))
 
 
-def _python(body: str) -> list[Call]:
-    """Calls such as `f(x=1)`, in a list or one on each line. They are parsed and never run."""
+def _parse_python(body: str) -> list[ToolCall]:
+    """Parses calls such as `f(x=1)`, in a list or one on each line. They are never run as Python."""
     calls = []
     for statement in ast.parse(body).body:
         value = statement.value if isinstance(statement, ast.Expr) else None
         for node in value.elts if isinstance(value, ast.List) else [value]:
             if not isinstance(node, ast.Call) or node.args or not all(x.arg for x in node.keywords):
-                return [Call()]
-            calls.append(Call(ast.unparse(node.func), {x.arg: _literal(x.value) for x in node.keywords}))
+                return [ToolCall()]
+            calls.append(ToolCall(ast.unparse(node.func), {x.arg: _literal(x.value) for x in node.keywords}))
     return calls
 
 
 def _literal(node: ast.expr) -> Any:
-    """Templates mix JSON's `true`, `false` and `null` into Python."""
+    """Evaluates a Python literal as JSON data. Templates mix JSON's `true`, `false` and `null` into Python."""
     try:
         return json.loads(json.dumps(ast.literal_eval(node)))
     except ValueError:
@@ -348,11 +349,11 @@ def _literal(node: ast.expr) -> Any:
         raise
 
 
-def typed(text: str) -> Any:
-    """The value that an argument spells in JSON or in Python, or else the text."""
+def _parse_value(text: str) -> Any:
+    """Returns the value that a text spells in JSON or in Python, or else the text itself."""
     for parse in (json.loads, lambda x: _literal(ast.parse(x.strip(), mode="eval").body)):
         try:
             return parse(text)
-        except _UNREADABLE:
+        except _PARSE_ERRORS:
             continue
     return text

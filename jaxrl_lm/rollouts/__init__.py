@@ -1,4 +1,10 @@
-"""Rollout programs say how episodes are made. This has what they handle, and the built-in ones.
+"""Rollout programs say how episodes are made. This package runs them, and has the built-in ones.
+
+To follow a GRPO step, read `sampled` in _group_programs, then `sample` and `score` in _lm, and then _session.
+
+- _group_programs and _batch_programs have the built-in programs: those that make a group, and those that fill a batch.
+- _row, _episode and _lm have what a program is given and returns, and _padding turns its groups into arrays.
+- _session runs a step's programs. _jobs calls each one, _services serves its requests, and _state keeps its `state`.
 
 The names in `__all__` are public. The others serve the trainer and `jaxrl_lm.run`.
 """
@@ -29,7 +35,7 @@ from jaxrl_lm.rollouts._group_programs import (
     with_reference_rewards,
     with_segment_values,
 )
-from jaxrl_lm.rollouts._jobs import Program, as_groups
+from jaxrl_lm.rollouts._jobs import Program
 from jaxrl_lm.rollouts._lm import LM, SampleDefaults
 from jaxrl_lm.rollouts._padding import (
     BatchLayout,
@@ -43,7 +49,7 @@ from jaxrl_lm.rollouts._padding import (
 )
 from jaxrl_lm.rollouts._row import RoleTokenizer, Row, make_role_tokenizers
 from jaxrl_lm.rollouts._services import RolloutLog
-from jaxrl_lm.rollouts._session import RolloutInputs, RolloutOutputs, RolloutSettings, run_programs
+from jaxrl_lm.rollouts._session import RolloutInputs, RolloutSettings, run_programs
 from jaxrl_lm.rollouts._state import from_bytes, run_length_decode, run_length_encode, to_bytes
 
 __all__ = ["LM", "Episode", "Group", "Row", "best_first", "sampled", "to_arrays"]

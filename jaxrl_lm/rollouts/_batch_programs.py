@@ -1,4 +1,8 @@
-"""The built-in programs that choose among prompts, groups and episodes. Each runs another program to make them."""
+"""The built-in programs that decide what goes into a step's batch: selection, replay and lag.
+
+Each wraps another program, which makes the groups. Do not rename a function that runs as a task, since its name seeds
+its samples.
+"""
 
 import asyncio
 import collections
@@ -19,6 +23,15 @@ from jaxrl_lm.rollouts._state import from_bytes, to_bytes
 # One of the functions under `selection`: from groups and a random generator to an array with an entry for each group.
 Rule = Callable[[Sequence[Sequence[Episode]], np.random.Generator], np.ndarray]
 Priority = Callable[[Sequence[Row], Mapping[str, Any], np.random.Generator], np.ndarray]
+REPLAY_BUFFER = "selection.replay"  # The key of the replay buffer in `state`.
+Visit = tuple[int, int, int, int]  # One draw of a row: serial number, row number, episode count and token count.
+# The keys of `lagged` in `state`, which checkpoints hold. A group's id is its due step and its index in that batch.
+_LAG_ROWS = "lag.rows"  # The waiting rows, by group id.
+_LAG_SAMPLES = "lag.samples"  # Their samples so far, by group id. Only that group's job touches them.
+_LAG_LONGEST = "lag.longest"  # The length of the longest episode of each recent batch.
+_LAG_STEP = "lag.step"  # The latest step that has begun a batch.
+_GROUP_ID = "lag.ticket"  # The column in which a job gets the id of its group.
+_RECENT_BATCHES = 16  # How many batches' lengths decide the token budget.
 
 
 async def picked(row: Row, lm: LM, rng: np.random.Generator, *, program: Any, rule: Rule, samples: int) -> list[Group]:
@@ -45,11 +58,11 @@ async def selected(
     keep: Rule | None = None,
     rounds: int = 10,
 ) -> list[Group]:
-    """Curricula and dynamic sampling: samples the most urgent prompts, batch after batch, until enough groups are kept.
+    """Samples the prompts of highest priority until enough groups are kept, as curricula and dynamic sampling do.
 
     Args:
       program: makes the groups.
-      size: for how many rows a step wants groups.
+      size: how many rows a step trains on.
       total: how many rows the data has.
       priority: rates prompts. One with minus infinity is never sampled.
       candidates: how many batches of prompts compete for one.
@@ -58,6 +71,7 @@ async def selected(
     """
 
     async def choose(drawn: list[Row], taken: Collection[int]) -> list[Row]:
+        """Returns the `size` rows of highest priority that are not `taken`, among `drawn` and further rows."""
         if priority is None and not taken:
             return drawn
         wanted, seen = min(size * candidates, total - len(taken)), 0
@@ -68,10 +82,9 @@ async def selected(
                 if rating > -np.inf and row.id not in taken:
                     found.setdefault(row.id, (rating, row))
             seen += len(drawn)
-            # Two stretches of an epoch's length hold every row.
-            drawn = (
-                await lm.next_rows(min(wanted - len(found), size)) if len(found) < wanted and seen < 2 * total else []
-            )
+            if len(found) >= wanted or seen >= 2 * total:  # Any two epochs' worth of draws include every row.
+                break
+            drawn = await lm.next_rows(min(wanted - len(found), size))
         if not found and not taken:
             raise UserError(
                 f"{priority} rules out every prompt, so there is nothing left to train on. The last checkpoint "
@@ -95,30 +108,25 @@ async def selected(
             if is_kept:
                 kept.setdefault(group[0].row.id if group[0].row else -1 - len(kept), []).append(group)
             lm.log("kept_share", bool(is_kept))
-            for episode in own_episodes(group):
+            for episode in _own_episodes(group):
                 if episode.reward is not None:
                     lm.log("sampled_reward", episode.reward)
     return [group for groups in list(kept.values())[:size] for group in groups]
 
 
-def own_episodes(group: Group) -> list[Episode]:
-    """Without filler and auxiliary episodes."""
+def _own_episodes(group: Group) -> list[Episode]:
+    """Returns a group's episodes without filler and auxiliary ones."""
     return [x for x in group if x._length and not x._is_auxiliary]
 
 
-REPLAY_BUFFER = "selection.replay"  # Its key in `state`.
-
-Visit = tuple[int, int, int, int]  # A serial number, the number of a row, and how many episodes and tokens it gave.
-
-
 class ReplayBuffer:
-    """A view of a dictionary from each visit of a row, the oldest first, to its episodes as bytes.
+    """The episodes that rows gave earlier. It wraps a dictionary from each visit, oldest first, to its episodes.
 
-    As bytes a token takes about 8 of them, and a step sends the other hosts only the visits that it adds.
+    They are held as bytes: a token then takes about 8, and a step sends the other hosts only the visits that it adds.
     """
 
-    def __init__(self, entries: dict[Visit, bytes], codecs: Mapping[str, RoleTokenizer]) -> None:
-        self._entries, self._codecs = entries, codecs
+    def __init__(self, entries: dict[Visit, bytes], tokenizers: Mapping[str, RoleTokenizer]) -> None:
+        self._entries, self._tokenizers = entries, tokenizers
         self._by_row: dict[int, list[Visit]] = collections.defaultdict(list)
         for visit in entries:
             self._by_row[visit[1]].append(visit)
@@ -128,8 +136,10 @@ class ReplayBuffer:
         return sum(visit[3] for visit in self._entries)
 
     def episodes(self, number: int) -> list[Episode]:
-        """Those of a row, the newest first. They have no `row`, whose columns may be large."""
-        return [x for visit in reversed(self._by_row[number]) for x in from_bytes(self._entries[visit], self._codecs)]
+        """Returns the episodes of the row `number`, newest first. They have no `row`, whose columns may be large."""
+        return [
+            x for visit in reversed(self._by_row[number]) for x in from_bytes(self._entries[visit], self._tokenizers)
+        ]
 
     def add(self, by_row: Mapping[int, Sequence[Episode]], capacity: int | None = None) -> None:
         """Stores a visit of each row, and drops those that hold none of its latest `capacity` episodes."""
@@ -154,7 +164,7 @@ class ReplayBuffer:
 
 
 def _stored_tokens(episode: Episode) -> int:
-    """With its prompt, and any other contexts."""
+    """Counts an episode's tokens, with those of its prompt and of any rewritten contexts."""
     contexts = [episode._prompt_ids, *(context for _, context in episode._trajectory.rewrites)]
     return len(episode._tokens) + sum(map(len, contexts))
 
@@ -176,12 +186,12 @@ async def with_replay(
     Args:
       program: makes the groups.
       rule: chooses among a row's latest `capacity` episodes.
-      size: how many episodes a group has before those.
-      capacity: how many a row keeps.
-      max_tokens: bounds the whole buffer.
+      size: how many episodes a group has before the replayed ones.
+      capacity: how many episodes are kept for each row.
+      max_tokens: the limit on the whole buffer.
     """
     groups = [best_first(group, size) for group in await lm.run(program, rows)]
-    buffer = ReplayBuffer(state.setdefault(REPLAY_BUFFER, {}), lm._session.models.codecs)
+    buffer = ReplayBuffer(state.setdefault(REPLAY_BUFFER, {}), lm._session.models.tokenizers)
     numbers = [group[0].row.number if group[0].row else 0 for group in groups]
     stored = [buffer.episodes(number)[:capacity] for number in numbers]
     results, new = [], {}
@@ -189,8 +199,8 @@ async def with_replay(
         replayed = [episodes[i] if i < len(episodes) else group[0][:0] for i in order]
         lm.count("replayed", sum(i < len(episodes) for i in order))
         results.append(group.replace([*group, *(x.replace(kind=REPLAYED, row=group[0].row) for x in replayed)]))
-        # A group comes best first, and must not seem to have been sampled in that order.
-        own = own_episodes(group)
+        # The group is sorted by reward. Shuffling it keeps a rule that takes the latest from taking the best.
+        own = _own_episodes(group)
         new[number] = [own[g] for g in rng.permutation(len(own))][:capacity]
     buffer.add(new, capacity)
     if max_tokens is not None:
@@ -199,17 +209,8 @@ async def with_replay(
     return results
 
 
-# Keys of `state`. A ticket names a group by the step in which it is due, and its place in that batch.
-_ROWS = "lag.rows"  # By ticket.
-_SAMPLES = "lag.samples"  # By ticket. Only the job of that ticket touches them.
-_LONGEST = "lag.longest"  # The length of the longest episode of each recent batch.
-_STEP = "lag.step"  # The latest step that has begun a batch.
-_TICKET = "lag.ticket"  # The column in which a job gets its ticket.
-_RECENT = 16  # Batches.
-
-
-class _Samples(NamedTuple):
-    """The actions of a group so far, end to end."""
+class _PartialGroup(NamedTuple):
+    """The actions that a group has so far, with its episodes end to end."""
 
     tokens: np.ndarray
     logp: np.ndarray
@@ -228,43 +229,46 @@ async def lagged(
     size: int,
     total: int,
 ) -> list[Group]:
-    """Begins the samples of `rows`, goes on with earlier ones, and gives the groups begun `max_lag` steps ago.
+    """Begins the samples of `rows`, continues earlier ones, and returns the groups begun `max_lag` steps ago.
 
-    The first step has no such groups. It samples its own rows to the end, and takes the next batches from the data.
+    Until a batch is due, its unfinished samples get a budget of tokens in each step. Then they are finished. So a step
+    trains on the rows that it would have without lag. The budget never depends on slots, hosts or timing.
+    The first step has no earlier groups. It samples its own rows to the end, and takes the next batches from the data.
 
     Args:
       program: makes a whole group at once.
-      advance: the program `advanced`.
+      advance: the program `advance_group`.
       max_lag: how many steps ahead a batch is begun.
       size: how many rows a batch has.
       total: how many rows an epoch has. Its last batch may be short.
     """
-    if state.get(_STEP) == step:  # `selection.keep` wants further groups for this step.
+    if state.get(_LAG_STEP) == step:  # `selection.keep` wants further groups for this step.
         return await lm.run(program, rows)
-    is_first, waiting = _STEP not in state, state.setdefault(_ROWS, {})
+    is_first = _LAG_STEP not in state
+    waiting = state.setdefault(_LAG_ROWS, {})
     batches = await _next_batches(lm, len(rows), max_lag, size, total) if is_first else {max_lag: rows}
     for ahead, batch in batches.items():
         waiting.update({(step + ahead, place): row for place, row in enumerate(batch)})
-    jobs = {ticket: waiting[ticket].replace(**{_TICKET: ticket}) for ticket in sorted(waiting)}
-    due = [ticket for ticket in jobs if ticket[0] == step]
+    jobs = {group_id: waiting[group_id].replace(**{_GROUP_ID: group_id}) for group_id in sorted(waiting)}
+    due = [group_id for group_id in jobs if group_id[0] == step]
 
-    longest = list(state.get(_LONGEST, ()))
+    longest = list(state.get(_LAG_LONGEST, ()))
     budget = token_budget(longest, max_lag) if longest else lm.max_new_tokens
-    later = [row for ticket, row in jobs.items() if ticket[0] > step]
+    later = [row for group_id, row in jobs.items() if group_id[0] > step]
     carrying = asyncio.ensure_future(lm.using(max_new_tokens=budget).run(advance, later))
-    groups = await (lm.run(program, rows) if is_first else lm.run(advance, [jobs[ticket] for ticket in due]))
+    groups = await (lm.run(program, rows) if is_first else lm.run(advance, [jobs[group_id] for group_id in due]))
     await carrying
 
-    for ticket in due:
-        del waiting[ticket]
-    state[_LONGEST] = [*longest, max(len(x.token_ids) for group in groups for x in group)][-_RECENT:]
-    state[_STEP] = step
+    for group_id in due:
+        del waiting[group_id]
+    state[_LAG_LONGEST] = [*longest, max(len(x.token_ids) for group in groups for x in group)][-_RECENT_BATCHES:]
+    state[_LAG_STEP] = step
     lm.count("token_budget", budget)
     return groups
 
 
 def token_budget(longest: Sequence[int], max_lag: int) -> int:
-    """How many tokens a sample gets in each step before it is due, given the longest episodes of earlier batches.
+    """Returns how many tokens a sample gets in each step before it is due, from earlier batches' longest episodes.
 
     If all samples decode at once, a step with the budget c takes as long as `max(c, L - max_lag c)` tokens, where L is
     the longest episode of the batch that is due. The mean of that is least if `(max_lag + 1) c` is the quantile
@@ -275,7 +279,7 @@ def token_budget(longest: Sequence[int], max_lag: int) -> int:
 
 
 async def _next_batches(lm: LM, taken: int, count: int, size: int, total: int) -> dict[int, list[Row]]:
-    """The `count` batches that follow the first `taken` rows of the data, numbered from 1."""
+    """Takes the `count` batches that follow the first `taken` rows of the data, numbered from 1."""
     batches = {}
     for number in range(1, count + 1):
         batches[number] = await lm.next_rows(min(size, total - taken % total))
@@ -286,7 +290,7 @@ async def _next_batches(lm: LM, taken: int, count: int, size: int, total: int) -
 async def advance_group(
     row: Row, lm: LM, step: int, state: dict[Any, Any], *, max_lag: int, limit: int
 ) -> list[Episode]:
-    """Samples up to `lm.max_new_tokens` more of each episode of the group whose ticket `row` carries.
+    """Samples up to `lm.max_new_tokens` more of each episode of the group whose id `row` carries.
 
     Args:
       max_lag: how many steps ahead a batch is begun.
@@ -300,28 +304,28 @@ async def advance_group(
         room = min(lm.max_new_tokens, limit - len(episode.token_ids), lm.max_length - len(episode.context_ids))
         return (await lm.sample(episode, n=1, max_new_tokens=room))[0] if room else episode
 
-    ticket, stored = row[_TICKET], state.setdefault(_SAMPLES, {})
-    if ticket in stored:
-        row, samples = state[_ROWS][ticket], _Samples(*stored[ticket])
+    group_id, stored = row[_GROUP_ID], state.setdefault(_LAG_SAMPLES, {})
+    if group_id in stored:
+        row, samples = state[_LAG_ROWS][group_id], _PartialGroup(*stored[group_id])
         episodes, counts = _as_episodes(samples, row, lm), samples.counts.copy()
         unfinished = [g for g, x in enumerate(episodes) if not x.terminated]
         for g, x in zip(unfinished, await asyncio.gather(*(continued(episodes[g]) for g in unfinished)), strict=True):
             episodes[g] = x
     else:
         episodes, counts = await lm.sample(row.prompt), np.zeros((lm.group_size, max_lag + 1), np.int32)
-    ahead = ticket[0] - step
+    ahead = group_id[0] - step
     counts[:, max_lag - ahead] = [len(x.token_ids) for x in episodes] - counts.sum(-1)
 
     if ahead:
         tokens = np.concatenate([x.token_ids for x in episodes], dtype=np.int32)
-        stored[ticket] = tokens, np.concatenate([x.sampler_logp for x in episodes], dtype=np.float32), counts
+        stored[group_id] = tokens, np.concatenate([x.sampler_logp for x in episodes], dtype=np.float32), counts
         return []
-    del stored[ticket]
+    del stored[group_id]
     lags = (np.repeat(np.arange(max_lag, -1, -1), own) for own in counts)
     return await lm.score([x.replace(lag=lag) for x, lag in zip(episodes, lags, strict=True)])
 
 
-def _as_episodes(samples: _Samples, row: Row, lm: LM) -> list[Episode]:
+def _as_episodes(samples: _PartialGroup, row: Row, lm: LM) -> list[Episode]:
     root, ends = lm.episode(row.prompt, row=row), np.cumsum(samples.counts.sum(-1))[:-1]
     pairs = zip(np.split(samples.tokens, ends), np.split(samples.logp, ends), strict=True)
     return [lm.episode(root, tokens.tolist()).replace(sampler_logp=logp) for tokens, logp in pairs]

@@ -1,38 +1,38 @@
-"""Episodes, and groups of them."""
+"""The immutable `Episode` that programs sample, score and return, and the `Group` that holds several."""
 
 import copy
 import dataclasses
 import functools
-import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxrl_lm.envs import as_lines, as_messages
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models import Messages, Text
-from jaxrl_lm.rollouts._row import Context, RoleTokenizer, Row, handed_out, taken_in
+from jaxrl_lm.rollouts._row import Context, RoleTokenizer, Row, copy_for_program, copy_text
 from jaxrl_lm.runtime import READOUTS, Ids, Trajectory, concatenate_ids
 
-Values: TypeAlias = float | np.ndarray  # For a whole episode, or for each of its actions.
-Origin: TypeAlias = tuple[str, float, int]  # A role, a temperature and a step.
+Values: TypeAlias = float | np.ndarray  # One number for a whole episode, or one for each of its actions.
+Origin: TypeAlias = tuple[str, float, int]  # The role, the temperature and the step of a sample.
 
-# Arrays that the trainer makes, and attributes that follow from an episode's tokens.
+# Names that `replace` refuses: arrays that the trainer makes, and attributes that follow from an episode's tokens.
 _RESERVED = {*READOUTS, "mask", "action", "step", "key", "state", "prompt_id", "raw_reward", "old_logp", "ref_logp"}
 _RESERVED |= {"text", "token_ids", "prompt_ids", "context_ids", "rewards", "stop_reason", "preference", "reward_terms"}
-_LARGEST = float(np.finfo(np.float32).max)
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 _NO_ACTIONS = np.zeros(0, np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
 class Score:
-    """What the judges said of an episode, besides its reward."""
+    """The grader's findings on an episode, besides its reward. Checkpoints store these fields by name."""
 
-    id: tuple[int, int]  # The call that scored it, and its place in that call.
+    id: tuple[int, int]  # The `lm.score` call that scored the episode, and its index in that call.
     terms: Mapping[str, float]
     answer: str | None
-    wins: Mapping[tuple[int, int], float]  # By `id`, its chance of beating the others of its group.
+    wins: Mapping[tuple[int, int], float]  # Its chance of beating each episode of its group, by their `id`.
     extras: Mapping[str, Any]
 
 
@@ -40,7 +40,8 @@ class Score:
 class Episode:
     """A context and the actions that followed it, with any observations between them. It is immutable.
 
-    `lm.sample` and `lm.episode` make episodes. `x[:t]` has the first t actions of `x`. One without actions is filler.
+    `lm.sample` and `lm.episode` make episodes. `x[:t]` has the first t actions of `x`. An episode without actions
+    is filler: it pads a group, and no loss counts it.
 
     Attributes:
       row: the row that it belongs to.
@@ -49,11 +50,11 @@ class Episode:
         It is None if its last actions were given or it was sliced.
     """
 
-    # Episodes share their arrays, so none is ever written to or handed out.
-    _codec: RoleTokenizer
+    # Episodes share their arrays, so none is ever written to or handed out. Checkpoints store these fields by name.
+    _tokenizer: RoleTokenizer
     row: Row | None
     _prompt: Text
-    _prompt_ids: tuple[int, ...]  # If there are none, it follows the prompt of its group.
+    _prompt_ids: tuple[int, ...]  # If this is empty, the episode follows the prompt of its group.
     _trajectory: Trajectory = dataclasses.field(default_factory=Trajectory)
     _logp: np.ndarray = dataclasses.field(default_factory=lambda: _NO_ACTIONS)
     _rewards: np.ndarray | None = None
@@ -61,10 +62,10 @@ class Episode:
     stream: str | None = None
     _arrays: Mapping[str, Values] = dataclasses.field(default_factory=dict)
     _observations: Mapping[int, Messages] = dataclasses.field(default_factory=dict)  # By the turn that they follow.
-    _completion: Text | None = None  # What judges read, if not its decoded turns.
-    _rank: int | None = None  # How many responses of its row the data prefers to it.
+    _completion: Text | None = None  # What reward functions read in place of the decoded turns.
+    _rank: int | None = None  # For a response from the data, how many of its row's responses are better.
     _score: Score | None = None
-    _origin: Origin | None = None  # If it is a plain sample in its own context.
+    _origin: Origin | None = None  # None unless `is_sample_of` holds for some role.
 
     @functools.cached_property
     def text(self) -> str:
@@ -73,12 +74,12 @@ class Episode:
 
     @property
     def token_ids(self) -> list[int]:
-        """All actions."""
+        """The ids of all actions, without the observations between them."""
         return self._trajectory.actions
 
     @property
     def sampler_logp(self) -> list[float]:
-        """For each action, the log-probability with which it was drawn. A given action has 0."""
+        """The log-probability with which each action was drawn. A given action has 0."""
         return self._logp.tolist()
 
     @functools.cached_property
@@ -93,13 +94,13 @@ class Episode:
 
     @property
     def terminated(self) -> bool:
-        """False if it was cut off. A stop token or a stop string ends it."""
+        """Whether a stop token or a stop string ended the episode. False if it was cut off."""
         return self._trajectory.terminated
 
     @property
     def prompt(self) -> Text:
         """The context before the first action, as text or messages."""
-        return handed_out(self._prompt)
+        return copy_for_program(self._prompt)
 
     @property
     def prompt_ids(self) -> list[int]:
@@ -108,12 +109,12 @@ class Episode:
 
     @property
     def context_ids(self) -> list[int]:
-        """All that the model reads before a further action."""
+        """The ids that the model reads before a further action."""
         return self._context.tolist()
 
     @property
     def messages(self) -> Messages:
-        """All that followed the prompt, with each turn as an assistant's message."""
+        """The messages that followed the prompt, with each turn as an assistant's message."""
         if isinstance(self._completion, list):
             return copy.deepcopy(self._completion)
         messages: Messages = []
@@ -129,12 +130,12 @@ class Episode:
 
     @property
     def answer(self) -> str | None:
-        """What `reward.answer` found in it."""
+        """The final answer that `reward.answer` extracted."""
         return self._score.answer if self._score else None
 
     @property
     def extras(self) -> dict[str, Any]:
-        """What its reward function gave to `log_extra`."""
+        """The values that the reward function passed to `log_extra` for this episode."""
         return dict(self._score.extras) if self._score else {}
 
     @property
@@ -143,7 +144,7 @@ class Episode:
         return {name: tuple(x.tolist()) if isinstance(x, np.ndarray) else x for name, x in self._arrays.items()}
 
     def is_sample_of(self, role: str, temperature: float, step: int) -> bool:
-        """Whether that role drew all its actions, in their present context and without a guide, top-k or top-p."""
+        """Returns whether `role` drew all actions, in their present context and without a guide, top-k or top-p."""
         return self._origin == (role, temperature, step)
 
     def __getitem__(self, actions: slice) -> "Episode":
@@ -155,7 +156,7 @@ class Episode:
         end = int(np.flatnonzero(old.is_action)[count])
         rewrites = tuple(x for x in old.rewrites if x[0] <= end)
         allowed = tuple(x for x in old.allowed if x[0] < count)
-        return self._changed(
+        return self._with_trajectory(
             Trajectory(old.tokens[:end], old.turns[:end], False, rewrites, (), allowed),
             _logp=self._logp[:count],
             _rewards=None,
@@ -166,50 +167,51 @@ class Episode:
     __iter__ = None  # `__getitem__` would otherwise make an episode seem a sequence.
 
     def observe(self, observation: Context) -> "Episode":
-        """The episode with an observation added, as context. The next action begins a new turn.
+        """Returns the episode with an observation added, as context. The next action begins a new turn.
 
         Args:
           observation: messages, token ids, or text. In a conversation, text becomes a user's message, unless it
             follows a stop string: then it goes on within the same message, as the result of an inline call does.
         """
-        parsed, old = self._codec.parse(observation), self._trajectory
+        parsed, old = self._tokenizer.parse(observation), self._trajectory
         is_chat, turn = not isinstance(self._prompt, str), self._last_turn
         messages: Messages = []
         if isinstance(parsed, tuple):
             ids: Sequence[int] = parsed
         else:
-            messages = [{"role": "user", "content": parsed}] if isinstance(parsed, str) else parsed
+            messages = as_messages(parsed)
             as_message = is_chat and (self.stop_reason != "string" or not isinstance(parsed, str))
             if as_message and (turn < 0 or turn in self._observations):
                 raise UserError("In a conversation, an observation follows a turn. Give several messages as one list.")
-            shown = messages if as_message else _as_lines(parsed)
+            shown = messages if as_message else as_lines(parsed)
             earlier = list(self._prompt) if as_message else []
-            ids = self._codec.for_row(self.row).encode_observation(shown, earlier, int(self._context[-1]))  # type: ignore[arg-type]
+            ids = self._tokenizer.for_row(self.row).encode_observation(shown, earlier, int(self._context[-1]))  # type: ignore[arg-type]
         tokens, turns = concatenate_ids(old.tokens, ids), concatenate_ids(old.turns, np.full(len(ids), -1))
         trajectory = dataclasses.replace(old, tokens=tokens, turns=turns)
         observations = {**self._observations, turn: [*self._observations.get(turn, []), *messages]}
         return dataclasses.replace(self, _trajectory=trajectory, _observations=observations)
 
     def rewrite(self, context: Context) -> "Episode":
-        """The episode in which the next turn sees `context` in place of all that came before. The actions stay."""
+        """Returns the episode in which the next turn sees `context` in place of all before it. The actions stay."""
         old = self._trajectory
         earlier = [x for x in old.rewrites if x[0] < len(old.tokens)]
-        rewrite = len(old.tokens), self._codec.encode(context, self.row)[1]
+        rewrite = len(old.tokens), self._tokenizer.encode(context, self.row)[1]
         observations = {self._last_turn: [], **self._observations}
         trajectory = dataclasses.replace(old, rewrites=(*earlier, rewrite))
         return dataclasses.replace(self, _trajectory=trajectory, _observations=observations)
 
     def attach(self, context: "Context | Episode") -> "Episode":
-        """The same actions after another context. `sampler_logp` stays, and `old_logp` is read in the new context.
+        """Returns the same actions after another context.
 
-        If `context` is an episode, all of it becomes context, its actions too.
+        `sampler_logp` stays, and `old_logp` is read in the new context. If `context` is an episode, all of it becomes
+        context, its actions too.
         """
         if isinstance(context, Episode):
-            if context._codec.vocabulary != self._codec.vocabulary:
+            if context._tokenizer.vocabulary != self._tokenizer.vocabulary:
                 raise UserError("These two episodes have different tokenizers. Pass text between them.")
             prompt, ids = context._as_context(), tuple(context.context_ids)
         else:
-            prompt, ids = self._codec.encode(context, self.row)
+            prompt, ids = self._tokenizer.encode(context, self.row)
         old, size = self._trajectory, len(self._prompt_ids)
         rewrites = [(i, (*ids, *x[size:]) if tuple(x[:size]) == self._prompt_ids else x) for i, x in old.rewrites]
         trajectory = dataclasses.replace(old, rewrites=tuple(rewrites))
@@ -217,7 +219,7 @@ class Episode:
         return dataclasses.replace(self, _prompt=prompt, _prompt_ids=ids, _trajectory=trajectory, _origin=origin)
 
     def replace(self, **values: Any) -> "Episode":
-        """The episode with other values.
+        """Returns the episode with other values.
 
         Args:
           **values: `reward` is a number, which goes to the last action, or one for each action; None is no score.
@@ -239,7 +241,7 @@ class Episode:
             elif name == "terminated":
                 fields["_trajectory"] = dataclasses.replace(self._trajectory, terminated=bool(value))
             elif name in ("prompt", "messages"):
-                fields["_prompt" if name == "prompt" else "_completion"] = taken_in(value)
+                fields["_prompt" if name == "prompt" else "_completion"] = copy_text(value)
             elif name in ("stream", "row"):
                 if not isinstance(value, (str if name == "stream" else Row) | None):
                     raise UserError(f"{name} must be {'a name' if name == 'stream' else 'a row'}, not {value!r:.40}.")
@@ -251,7 +253,7 @@ class Episode:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Episode):
             return NotImplemented
-        names = (field.name for field in dataclasses.fields(self) if field.name != "_codec")
+        names = (field.name for field in dataclasses.fields(self) if field.name != "_tokenizer")
         return all(_are_equal(getattr(self, name), getattr(other, name)) for name in names)
 
     def __hash__(self) -> int:
@@ -262,12 +264,12 @@ class Episode:
 
     @property
     def _length(self) -> int:
-        """How many actions it has."""
+        """The number of actions."""
         return len(self._logp)
 
     @property
     def _tokens(self) -> np.ndarray:
-        """All that followed the prompt."""
+        """The ids of all actions and observations after the prompt."""
         return np.asarray(self._trajectory.tokens, np.int32)
 
     @property
@@ -276,7 +278,7 @@ class Episode:
 
     @property
     def _is_auxiliary(self) -> bool:
-        """Whether it has a `kind` other than 0."""
+        """Whether the episode has a `kind` other than 0, as a greedy baseline or a replayed one has."""
         kind = self._arrays.get("kind")
         return isinstance(kind, np.ndarray) or bool(kind)
 
@@ -299,21 +301,22 @@ class Episode:
         return int(self._token_turns.max(initial=-1))
 
     @property
-    def _is_answered(self) -> bool:
-        """Whether an observation follows its last action."""
+    def _ends_with_observation(self) -> bool:
+        """Whether an observation follows the last action."""
         return self._last_turn in self._observations
 
     @property
     def _has_ended(self) -> bool:
-        """Whether its last token is a stop token of its own, after which there is nothing to sample."""
-        is_action = self._length > 0 and self._trajectory.turns[-1] >= 0 and not self._is_answered
-        return bool(is_action) and int(self._trajectory.tokens[-1]) in self._codec.stop_ids
+        """Whether the last token is an action and a stop token, after which there is nothing to sample."""
+        if not self._length or self._trajectory.turns[-1] < 0 or self._ends_with_observation:
+            return False
+        return int(self._trajectory.tokens[-1]) in self._tokenizer.stop_ids
 
     def _decode(self, ids: ArrayLike) -> str:
-        return self._codec.tokenizer.decode(np.asarray(ids).tolist(), self._codec.stop_ids)
+        return self._tokenizer.base.decode(np.asarray(ids).tolist(), self._tokenizer.stop_ids)
 
     def _as_context(self) -> Text:
-        """The prompt and all that followed it, as text or messages."""
+        """Returns the prompt and all that followed it, as text or messages."""
         if isinstance(self._prompt, str):
             start, context = self._trajectory.rewrites[-1] if self._trajectory.rewrites else (0, ())
             opening = self._decode(context) if len(context) else self._prompt
@@ -321,7 +324,7 @@ class Episode:
         return [*self._prompt, *self.messages]
 
     def _as_completion(self) -> Text:
-        """What judges read: messages after a conversation, and otherwise the turns on separate lines."""
+        """Returns what reward functions read: messages after a conversation, or else the turns on separate lines."""
         if self._completion is not None:
             return self._completion
         turns = self._turns
@@ -329,21 +332,18 @@ class Episode:
             return "\n".join(map(self._decode, turns))
         return self.messages
 
-    def _changed(self, trajectory: Trajectory, **fields: Any) -> "Episode":
-        """With other tokens, and so without what was known of the old ones."""
+    def _with_trajectory(self, trajectory: Trajectory, **fields: Any) -> "Episode":
+        """Returns the episode with other tokens. Its score, rank and stop reason held for the old ones, and go."""
         forgotten: dict[str, Any] = dict.fromkeys(("stop_reason", "_completion", "_rank", "_score"))
         return dataclasses.replace(self, _trajectory=trajectory, **forgotten | fields)
 
     def _with_sample(
-        self,
-        tokens: Ids,
-        logp: ArrayLike,
-        stop_reason: str,
-        allowed: tuple[int, ...] | None,
-        origin: Origin | None,
+        self, tokens: Ids, logp: ArrayLike, stop_reason: str, allowed: tuple[int, ...] | None, origin: Origin | None
     ) -> "Episode":
+        """Appends a sample. The episode has an origin only if all its actions share that."""
         new = Trajectory(tokens, np.zeros(len(tokens), np.int32), stop_reason != "length")
-        origin = origin if origin == self._origin or not self._length else None
+        if self._length and origin != self._origin:
+            origin = None
         return self._extended(new, logp, allowed, stop_reason, origin)
 
     def _extended(
@@ -354,10 +354,10 @@ class Episode:
         stop_reason: str | None = None,
         origin: Origin | None = None,
     ) -> "Episode":
-        """With further tokens. Their first turn goes on with this episode's last, unless that is over."""
-        old, zeros = self._trajectory, np.zeros(np.size(logp), np.int8)  # Joined to an array, they take its type.
-        last = self._last_turn
-        goes_on = last >= 0 and old.turns[-1] >= 0 and not (self._is_answered or self._has_ended)
+        """Appends the tokens of `new`. Their first turn continues this episode's last, unless that has ended."""
+        old, last = self._trajectory, self._last_turn
+        zeros = np.zeros(np.size(logp), np.int8)  # Appended to an array, they take its dtype.
+        goes_on = last >= 0 and old.turns[-1] >= 0 and not (self._ends_with_observation or self._has_ended)
         first = last if goes_on else last + 1
         is_same_set = allowed == (old.allowed[-1][1] if old.allowed else None)
         trajectory = Trajectory(
@@ -367,7 +367,7 @@ class Episode:
             (*old.rewrites, *((len(old.tokens) + i, x) for i, x in new.rewrites)),
             allowed=old.allowed if is_same_set else (*old.allowed, (self._length, allowed)),
         )
-        return self._changed(
+        return self._with_trajectory(
             trajectory,
             stop_reason=stop_reason,
             _origin=origin,
@@ -377,7 +377,9 @@ class Episode:
         )
 
     def _as_values(self, name: str, value: Any) -> Values:
-        array = np.array(value if isinstance(value, numbers.Real) or hasattr(value, "shape") else _listed(value))
+        """Checks that `value` is a number, or holds one for each action."""
+        is_iterable = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+        array = np.array(list(value) if is_iterable and not hasattr(value, "shape") else value)
         if array.dtype.kind not in "biuf" or array.shape not in ((), (self._length,)):
             raise UserError(
                 f"{name} must be a number, or one for each of the episode's {self._length} actions, not {value!r:.60}."
@@ -386,7 +388,7 @@ class Episode:
 
     def _as_rewards(self, value: Any) -> np.ndarray:
         given = np.asarray(np.nan if value is None else self._as_values("reward", value), float)
-        if (np.abs(given) > _LARGEST).any():
+        if (np.abs(given) > _FLOAT32_MAX).any():
             raise UserError("reward must be finite. Use None for no score.")
         if given.ndim:
             return given
@@ -396,7 +398,7 @@ class Episode:
 
 
 class Group(list[Episode]):
-    """A list of episodes that also says something of them together. A program may return one in place of a list.
+    """A list of episodes with arrays that describe the whole group. A program may return one in place of a list.
 
     Args:
       episodes: its members.
@@ -412,38 +414,30 @@ class Group(list[Episode]):
                 raise UserError(f"The array {name} of a group must hold numbers, under a name of its own.")
 
     def replace(self, episodes: Iterable[Episode] | None = None, **changes: Any) -> "Group":
-        """The group with other episodes, another `ordered` or other arrays."""
+        """Returns the group with other episodes, another `ordered` or other arrays."""
         settings: dict[str, Any] = {"ordered": self.ordered, **self.arrays, **changes}
         return Group(self if episodes is None else episodes, **settings)
 
 
 def given_episode(
-    codec: RoleTokenizer,
+    tokenizer: RoleTokenizer,
     prompt: Text,
     prompt_ids: tuple[int, ...],
     trajectory: Trajectory,
     completion: Text | None,
     rank: int | None,
 ) -> Episode:
-    """An episode of the data, which has been tokenised already. `completion` is its response as the data has it."""
+    """Makes an episode from a tokenised response of the data. `completion` is that response as the data has it."""
     tokens, turns = np.asarray(trajectory.tokens, np.int32), np.asarray(trajectory.turns, np.int32)
     trajectory = dataclasses.replace(trajectory, tokens=tokens, turns=turns)
     logp = np.zeros(np.count_nonzero(trajectory.is_action), np.float32)
-    return Episode(codec, None, prompt, prompt_ids, trajectory, logp, _completion=completion, _rank=rank)
+    return Episode(tokenizer, None, prompt, prompt_ids, trajectory, logp, _completion=completion, _rank=rank)
 
 
 def _are_equal(first: Any, second: Any) -> bool:
-    """`==` for an episode's fields. In an array, NaN equals NaN."""
+    """Compares two values of an episode's field. In an array, NaN equals NaN."""
     if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
         return np.shape(first) == np.shape(second) and np.array_equal(first, second, equal_nan=True)
     if isinstance(first, dict) and isinstance(second, dict):
         return first.keys() == second.keys() and all(_are_equal(x, second[key]) for key, x in first.items())
     return first is second or bool(first == second)
-
-
-def _listed(value: Any) -> Any:
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else None
-
-
-def _as_lines(observation: Text) -> str:
-    return observation if isinstance(observation, str) else "".join(f"{x['content']}\n" for x in observation)

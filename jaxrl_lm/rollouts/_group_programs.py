@@ -1,4 +1,8 @@
-"""The built-in programs that make groups, and those that add to another program's groups."""
+"""The built-in programs that make one row's group: plain samples, groups with additions, and environments.
+
+`sampled` is the program of GRPO and most other online methods. A program that takes `program=` wraps another, and the
+trainer nests them as the config asks. Do not rename a function that runs as a task, since its name seeds its samples.
+"""
 
 import asyncio
 import contextlib
@@ -30,36 +34,41 @@ from jaxrl_lm.rollouts._padding import best_first
 from jaxrl_lm.rollouts._row import Row
 from jaxrl_lm.search import Mixture
 
+T = TypeVar("T")
+
 
 async def sampled(row: Row, lm: LM) -> list[Episode]:
-    """A group of scored samples: the program of GRPO, PPO and every other online method that names none."""
+    """Samples a group of `group_size` responses, and scores it. This is the default program of online methods."""
     return await lm.score(await lm.sample(row.prompt))
 
 
 async def given(row: Row, lm: LM) -> Group:
-    """The row's own responses in the data's order, scored if the run has a reward."""
+    """Returns the row's own responses in the data's order, scored if the run has a reward."""
     return Group(await lm.score(row.episodes), ordered=True)
 
 
 async def unscored(row: Row, lm: LM) -> list[Episode]:
-    """A group of samples, for another program to add to and score."""
+    """Samples a group, for another program to add to and score."""
     return await lm.sample(row.prompt)
 
 
 async def scored(row: Row, lm: LM, *, program: Any) -> list[Group]:
-    """The groups of `program`, with the configured reward added to the rewards that they have."""
+    """Runs `program`, and adds the configured reward to the rewards that its episodes have."""
     return [await lm.score(group, add=True) for group in await lm.run(program, row)]
 
 
+# Programs that add auxiliary episodes or arrays to another program's groups.
+
+
 async def with_mismatched(row: Row, lm: LM, *, program: Any) -> Group:
-    """KTO: ends the group with a response that was written for another prompt."""
+    """Ends the group with a response that was written for another prompt, from which KTO estimates its KL term."""
     [group] = await lm.run(program, row)
     other = row.other_response or group[0][:0]
     return group.replace([*best_first(group, lm.group_size), other.replace(kind=MISMATCHED, reward=0)])
 
 
 async def with_auxiliary(row: Row, lm: LM, *, program: Any, auxiliary: str, mixture: float = 0.5) -> Group:
-    """Ends the group with an episode that is drawn otherwise. The judge sees it together with the others.
+    """Ends the group with an episode from another distribution, which is scored together with the others.
 
     Args:
       program: makes episodes without scoring them.
@@ -91,9 +100,9 @@ async def with_reference_rewards(
     Args:
       program: makes the groups.
       draw: makes and scores the reference's episodes.
-      samples: how many of those there are.
-      temperature: at which they are drawn.
-      known: remembers their rewards by `row.id`.
+      samples: how many episodes the reference draws.
+      temperature: the temperature at which it draws them.
+      known: a cache of their rewards, by `row.id`.
     """
 
     async def reference_rewards() -> list[float]:
@@ -113,7 +122,7 @@ async def with_reference_rewards(
 async def with_segment_values(
     row: Row, lm: LM, *, program: Any, samples: int = 4, interval: int = 5, threshold: float = 0.9
 ) -> list[Group]:
-    """Segment Policy Optimization: adds `segment_value`, which is NaN except at each segment's first action.
+    """Adds the `segment_value` of Segment Policy Optimization, which is NaN except at each segment's first action.
 
     There it is the mean reward of `samples` fresh completions from that state. A segment ends once it has `interval`
     actions whose probability was below `threshold`.
@@ -141,23 +150,23 @@ async def with_segment_values(
     return [group.replace(map(with_values, group)) for group in groups]
 
 
-T = TypeVar("T")
+# Programs that play an environment.
 
 
 @dataclasses.dataclass(frozen=True)
 class EnvSettings:
     """An environment, and the rules by which it is played."""
 
-    maker: EnvFactory
+    factory: EnvFactory
     max_turns: int
-    history: int | None = None
+    history: int | None = None  # How many of the latest turns the model sees.
     chat: bool = True
     bootstraps: bool = False  # Whether an episode that is cut off needs the context of a further turn.
 
 
 class Turn(NamedTuple):
     action: list[int]
-    text: str  # As the environment got it.
+    text: str  # The action as the environment got it.
     outcome: StepResult
 
 
@@ -167,25 +176,25 @@ class PlayedEpisode(NamedTuple):
 
 
 async def in_environment(row: Row, lm: LM, held_out: bool, *, game: EnvSettings) -> Group:
-    """A group of episodes of the row's problem. Each turn's reward lies on its last action."""
+    """Plays a group of episodes of the row's problem. Each turn's reward lies on its last action."""
     return Group(x.episode for x in await play_group(row, lm, game, held_out))
 
 
 async def branched(row: Row, lm: LM, held_out: bool, rng: np.random.Generator, *, game: EnvSettings) -> Group:
-    """REFUEL: a group that repeats another episode's actions up to a turn, which is drawn uniformly from that one's.
+    """Plays one episode, and then a group that branches from it at a uniformly drawn turn, as REFUEL does.
 
     `branch_weight` is the importance weight under which each turn counts as one in `max_turns`, however long its
     episode.
     """
-    [scout] = await play_group(row, lm.using(n=1, log=False), game, held_out)
-    turn = int(rng.integers(len(scout.turns)))
-    shared = [x.action for x in scout.turns[:turn]]
-    shared_logp = scout.episode.sampler_logp[: sum(map(len, shared))]
+    [pilot] = await play_group(row, lm.using(n=1, log=False), game, held_out)
+    turn = int(rng.integers(len(pilot.turns)))
+    shared = [x.action for x in pilot.turns[:turn]]
+    shared_logp = pilot.episode.sampler_logp[: sum(map(len, shared))]
     episodes = []
     for played in await play_group(row, lm, game, held_out, shared):
         logp = played.episode.sampler_logp  # An environment that does not repeat itself may end before the branch.
         episodes.append(played.episode.replace(sampler_logp=shared_logp[: len(logp)] + logp[len(shared_logp) :]))
-    return Group(episodes, branch_turn=turn, branch_weight=len(scout.turns) / game.max_turns)
+    return Group(episodes, branch_turn=turn, branch_weight=len(pilot.turns) / game.max_turns)
 
 
 async def with_fresh_seed(row: Row, lm: LM, rng: np.random.Generator, *, program: Any, seeds: range) -> list[Group]:
@@ -199,35 +208,35 @@ async def play_group(
     row: Row, lm: LM, game: EnvSettings, held_out: bool, shared: Sequence[list[int]] = ()
 ) -> list[PlayedEpisode]:
     """Plays the row's problem `lm.group_size` times, side by side. The episodes begin with the turns in `shared`."""
-    problem = reset_args(row, held_out)
-    async with open_workers(game.maker, problem, lm.group_size, lm.abort) as envs:
-        openings = await _gather(env.reset() for env in envs)
-        with _playing(envs[0]):
-            writer = _make_writer(problem, openings, lm, game.chat)
-        return await _gather(_play(env, lm, game, writer, shared) for env in envs)
+    args = reset_args(row, held_out)
+    async with open_workers(game.factory, args, lm.group_size, lm.abort) as envs:
+        resets = await _gather(env.reset() for env in envs)
+        with _naming_environment(envs[0]):
+            renderer = _make_renderer(args, resets, lm, game.chat)
+        return await _gather(_play(env, lm, game, renderer, shared) for env in envs)
 
 
-def _make_writer(problem: ResetArgs, openings: Sequence[ResetResult], lm: LM, chat: bool) -> Renderer:
-    """The writer that a group shares. Refuses first observations that cannot be played."""
-    if any(x != openings[0] for x in openings):
+def _make_renderer(args: ResetArgs, resets: Sequence[ResetResult], lm: LM, chat: bool) -> Renderer:
+    """Makes the renderer that a group shares. Refuses first observations that cannot be played."""
+    if any(x != resets[0] for x in resets):
         raise UserError("reset gave different first observations for one seed. Draw from random.Random(seed) alone")
-    writer = Renderer(lm.tokenizer.with_template_inputs(kwargs=template_kwargs(problem.options)), openings[0], chat)
-    writer.check_calls_are_readable()
-    length, room = len(writer.opening()), lm.max_length - lm.max_new_tokens
+    renderer = Renderer(lm.tokenizer.with_template_inputs(kwargs=template_kwargs(args.options)), resets[0], chat)
+    renderer.check_calls_are_readable()
+    length, room = len(renderer.opening()), lm.max_length - lm.max_new_tokens
     if length > room:
         raise UserError(
             f"its first observation has {length} tokens, but max_length less max_new_tokens leaves {room}. "
             "Raise max_length"
         )
-    return writer
+    return renderer
 
 
 async def _play(
-    env: EnvWorker, lm: LM, game: EnvSettings, writer: Renderer, shared: Sequence[list[int]]
+    env: EnvWorker, lm: LM, game: EnvSettings, renderer: Renderer, shared: Sequence[list[int]]
 ) -> PlayedEpisode:
-    """Plays one episode."""
-    history, context = History(writer, game.history), np.array(writer.opening())
-    so_far: Episode | list[int] = writer.opening()
+    """Plays one episode to its end. Its first turns are the given actions in `shared`, and the others are sampled."""
+    history, context = History(renderer, game.history), np.array(renderer.opening())
+    so_far: Episode | list[int] = renderer.opening()
     turns: list[Turn] = []
     while True:
         if len(turns) < len(shared):
@@ -235,26 +244,26 @@ async def _play(
         else:
             [episode] = await lm.sample(so_far, n=1)
         action = episode._context[len(context) :].tolist()
-        text = writer.read(context, action, lm.stop_ids)
+        text = renderer.read(context, action, lm.stop_ids)
         is_last = len(turns) + 1 == game.max_turns
         outcome = await env.step(text, is_last)
         turns.append(Turn(action, str(text), outcome))
         if outcome.terminated or outcome.truncated or is_last:
             break
-        with _playing(env):
-            answered = episode.observe(history.add(action, str(text), outcome.observation))
-            so_far = _within(answered, history, lm.max_length - lm.max_new_tokens)
+        with _naming_environment(env):
+            observed = episode.observe(history.add(action, str(text), outcome.observation))
+            so_far = _fit_context(observed, history, lm.max_length - lm.max_new_tokens)
         context = so_far._context
 
     _log_episode(lm, turns, history.forgot)
     if not outcome.terminated:  # Its value is read after the last observation, if that fits or a method needs it.
-        with _playing(env):
-            answered = episode.observe(history.add(action, str(text), outcome.observation))
+        with _naming_environment(env):
+            observed = episode.observe(history.add(action, str(text), outcome.observation))
             if game.bootstraps:
-                episode = _within(answered, history, lm.max_length)
-            elif len(answered._context) <= lm.max_length:
-                episode = answered
-    return PlayedEpisode(_with_outcomes(episode.replace(prompt=writer.prompt), turns), turns)
+                episode = _fit_context(observed, history, lm.max_length)
+            elif len(observed._context) <= lm.max_length:
+                episode = observed
+    return PlayedEpisode(_with_rewards(episode.replace(prompt=renderer.prompt), turns), turns)
 
 
 def _log_episode(lm: LM, turns: Sequence[Turn], forgot: bool) -> None:
@@ -266,8 +275,8 @@ def _log_episode(lm: LM, turns: Sequence[Turn], forgot: bool) -> None:
         lm.log(f"env_{name}", value)
 
 
-def _with_outcomes(episode: Episode, turns: Sequence[Turn]) -> Episode:
-    """The episode with its rewards, and with the messages that judges read."""
+def _with_rewards(episode: Episode, turns: Sequence[Turn]) -> Episode:
+    """Returns the episode with the environment's rewards, and with the messages that reward functions read."""
     rewards = np.zeros(episode._length)
     rewards[np.cumsum([len(x.action) for x in turns]) - 1] = [x.outcome.reward for x in turns]
     messages: Messages = []
@@ -280,15 +289,15 @@ def _with_outcomes(episode: Episode, turns: Sequence[Turn]) -> Episode:
     return episode.replace(reward=rewards, messages=messages, terminated=last.terminated, tool_calls=calls)
 
 
-def _within(episode: Episode, history: History, room: int) -> Episode:
-    """The episode with the context that its next turn is to see."""
+def _fit_context(episode: Episode, history: History, room: int) -> Episode:
+    """Returns the episode with the context that its next turn is to see, of at most `room` tokens."""
     continued = episode._context
     context = history.context(continued, room)
     return episode if np.array_equal(context, continued) else episode.rewrite(context.tolist())
 
 
 async def _gather(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """`asyncio.gather`, but a failure cancels the others."""
+    """Awaits the coroutines as `asyncio.gather` does, but a failure cancels the others."""
     tasks = [asyncio.create_task(x) for x in coroutines]
     try:
         return await asyncio.gather(*tasks)
@@ -298,7 +307,7 @@ async def _gather(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 
 
 @contextlib.contextmanager
-def _playing(env: EnvWorker) -> Iterator[None]:
+def _naming_environment(env: EnvWorker) -> Iterator[None]:
     try:
         yield
     except UserError as error:

@@ -1,4 +1,8 @@
-"""A rollout program with its hyperparameters, and checks of what it takes and returns."""
+"""How a rollout program is called: its signature, its random keys, and the `Job` that runs it within limits.
+
+A call of `lm` gets its key from its position in the tree of asyncio tasks, never from the order of arrival. So samples
+do not depend on how long tools take, or on which host runs the program.
+"""
 
 import asyncio
 import collections
@@ -24,7 +28,7 @@ import numpy as np
 from jaxrl_lm.errors import UserError, describe_failure, did_you_mean, is_library, summarize
 from jaxrl_lm.rollouts._episode import Episode, Group
 from jaxrl_lm.rollouts._row import Row
-from jaxrl_lm.rollouts._state import Draft
+from jaxrl_lm.rollouts._state import StateOverlay
 from jaxrl_lm.signatures import EMPTY, split_signature
 
 if TYPE_CHECKING:
@@ -32,24 +36,30 @@ if TYPE_CHECKING:
     from jaxrl_lm.rollouts._session import Session
 
 
-INPUTS = ("row", "rows", "lm", "step", "rng", "held_out", "state", "memory")
+_PARAMETERS = ("row", "rows", "lm", "step", "rng", "held_out", "state", "memory")
+Key = tuple[int, int]  # The data of a threefry key.
+_KEYS_PER_CALL = 64  # A fixed count, so that `_fold_each` is compiled once.
+_fold_each = jax.jit(jax.vmap(jax.random.fold_in, (None, 0)))
+T = TypeVar("T")
+_NO_REWARD = ". The run has no reward, so lm.score gave none."
+_HOW_TO_END = "A loop must stop at an episode whose stop_reason is token. If it does end, raise rollout.max_calls."
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """`values` are the hyperparameters that are set. One that is a `Program` can be run on other hosts."""
+    """A rollout function with its hyperparameters. Its signature is checked when it is made."""
 
     fn: Callable[..., Any]
-    values: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    label: str | None = None  # What errors call a user's program. A built-in one has none, and no limits.
+    values: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # A `Program` among these can run on any host.
+    label: str | None = None  # The name of a user's program in errors. A built-in one has none, and no limits.
 
     def __post_init__(self) -> None:
         for name, default in self.inputs.items():
-            if name not in INPUTS:
-                hint = (
-                    did_you_mean(name, INPUTS) if default is EMPTY else " If it is a hyperparameter, put a * before it."
-                )
-                raise UserError(f"{self} takes {name}.{hint} A program can take: {', '.join(INPUTS)}.")
+            if name not in _PARAMETERS:
+                hint = did_you_mean(name, _PARAMETERS)
+                if default is not EMPTY:
+                    hint = " If it is a hyperparameter, put a * before it."
+                raise UserError(f"{self} takes {name}.{hint} A program can take: {', '.join(_PARAMETERS)}.")
         if ("row" in self.inputs) == ("rows" in self.inputs):
             raise UserError(f"{self} must take either row, or rows to see the whole step.")
 
@@ -69,7 +79,7 @@ class Program:
         return "row" in self.inputs
 
     def hyperparameters(self, step: int) -> dict[str, Any]:
-        """Their values after `step` steps. A function is a schedule where the default is a number."""
+        """Returns the hyperparameters after `step` steps. A function in place of a number is a schedule."""
         defaults = self._signature[1]
         return {
             name: float(x(step)) if callable(x) and isinstance(defaults.get(name), int | float) else x
@@ -77,25 +87,30 @@ class Program:
         }
 
     def parts(self) -> Iterator["Program"]:
-        """This program and those among its hyperparameters, in the same order on every host."""
+        """Yields this program and those among its hyperparameters, in the same order on every host."""
         yield self
         for value in self.values.values():
             if isinstance(value, Program):
                 yield from value.parts()
 
+    @property
+    def user_part(self) -> "Program | None":
+        """The first of `parts` that is the user's, and that errors therefore name."""
+        return next((x for x in self.parts() if x.label), None)
+
     @functools.cached_property
     def keywords(self) -> set[str]:
-        """The strings in its code, such as the roles that it names."""
+        """The strings in the program's code, such as the roles that it names."""
         return {x for x in _constants(self.fn) if isinstance(x, str)} | self.keyword_arguments
 
     @functools.cached_property
     def keyword_arguments(self) -> set[str]:
-        """The names by which its code passes arguments, such as the arrays that it sets. Code holds them in tuples."""
+        """The keywords of the calls in its code, such as the arrays that it sets. Bytecode holds them in tuples."""
         return {x for names in _constants(self.fn) if isinstance(names, tuple) for x in names if isinstance(x, str)}
 
 
 def _constants(program: Callable[..., Any]) -> Iterator[Any]:
-    """The constants in a function's code, and in that of the user's functions that it refers to."""
+    """Yields the constants in a function's code, and in that of the user's functions that it refers to."""
     function = inspect.unwrap(getattr(program, "func", program))
     functions = [function if inspect.isroutine(function) else type(function).__call__]
     for function in functions:  # The list grows.
@@ -111,7 +126,7 @@ def _constants(program: Callable[..., Any]) -> Iterator[Any]:
 
 
 def as_groups(result: Any) -> list[Group]:
-    """What a program returned, as a list of groups. An empty one is left out."""
+    """Checks what a program returned, and converts it to a list of groups that are not empty."""
     if _is_group(result):
         result = [result]
     if not (isinstance(result, list | tuple) and all(map(_is_group, result))):
@@ -126,150 +141,145 @@ def _is_group(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(x, Episode) for x in value)
 
 
-Key = tuple[int, int]  # The data of a threefry key.
-_AT_ONCE = 64
-_fold_each = jax.jit(jax.vmap(jax.random.fold_in, (None, 0)))
-
-
 def as_key(key: jax.Array) -> Key:
     first, second = np.asarray(jax.random.key_data(key)).tolist()[-2:]
     return first, second
 
 
 def row_keys(key: Key, first: int, count: int) -> list[Key]:
-    """`jax.random.fold_in` of `count` indices from `first` on."""
+    """Returns `jax.random.fold_in(key, i)` for the `count` indices from `first` on."""
     root = jax.random.wrap_key_data(jnp.array(key, np.uint32), impl="threefry2x32")
     keys: list[Key] = []
-    for start in range(first, first + count, _AT_ONCE):
-        folded = _fold_each(root, np.arange(start, start + _AT_ONCE, dtype=np.uint32))
+    for start in range(first, first + count, _KEYS_PER_CALL):
+        folded = _fold_each(root, np.arange(start, start + _KEYS_PER_CALL, dtype=np.uint32))
         keys += map(tuple, np.asarray(jax.random.key_data(folded)).tolist())
     return keys[:count]
 
 
-def derive(key: Key, *labels: str | int) -> Key:
-    """An independent key for each list of labels."""
+def derive_key(key: Key, *labels: str | int) -> Key:
+    """Hashes `labels` into a new, independent key."""
     return struct.unpack("<II", hashlib.blake2b(repr((key, labels)).encode(), digest_size=8).digest())
 
 
-class Place:
-    """A task's key, and its counts of the calls and tasks that it has made."""
+class KeyScope:
+    """A task's random key, with the counts of its calls and subtasks from which their keys are derived."""
 
-    def __init__(self, key: Key, is_fixed: bool = True) -> None:
-        self.key, self.is_fixed = key, is_fixed
+    def __init__(self, key: Key, is_deterministic: bool = True) -> None:
+        self.key, self.is_deterministic = key, is_deterministic
         self._counts: collections.Counter[str] = collections.Counter()
 
     def take(self, kind: str, count: int = 1) -> int:
-        """The number of the next call of a kind, from 0."""
+        """Reserves `count` numbers for calls of one kind, and returns the first. They start at 0."""
         self._counts[kind] += count
         return self._counts[kind] - count
 
     def next_key(self, kind: str) -> Key:
-        """The key of the next call of a kind. The first sample has the task's own, as in `generate`."""
+        """Returns the key of the next call of a kind. The first sample gets the task's own key, as in `generate`."""
         number = self.take(kind)
-        return self.key if (kind, number) == ("sample", 0) else derive(self.key, kind, number)
+        return self.key if (kind, number) == ("sample", 0) else derive_key(self.key, kind, number)
 
 
-_PLACE: contextvars.ContextVar[Place] = contextvars.ContextVar("place")
+_SCOPE: contextvars.ContextVar[KeyScope] = contextvars.ContextVar("key_scope")
 
 
-def current_place() -> Place:
-    place = _PLACE.get()
-    if not place.is_fixed:
+def current_scope() -> KeyScope:
+    scope = _SCOPE.get()
+    if not scope.is_deterministic:
         raise UserError(
             "asyncio.as_completed starts coroutines in an order that varies, so their samples would vary too. "
             "Give it tasks from asyncio.create_task, or use asyncio.gather."
         )
-    return place
+    return scope
 
 
 @contextlib.contextmanager
-def at_place(key: Key) -> Iterator[None]:
-    token = _PLACE.set(Place(key))
+def key_scope(key: Key) -> Iterator[None]:
+    token = _SCOPE.set(KeyScope(key))
     try:
         yield
     finally:
-        _PLACE.reset(token)
+        _SCOPE.reset(token)
 
 
 def make_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
-    """A task factory that gives each task of a program a place below its parent's.
+    """Creates an asyncio task with a key scope that is derived from its parent's. It is the loop's task factory.
 
-    Tasks are counted by the name of their function. Those that an HTTP client starts now and then thus shift no others.
+    Tasks are counted by the name of their function, so those that an HTTP client starts now and then shift no others.
+    Renaming a function that runs as a task therefore changes its samples.
     """
-    if (parent := _PLACE.get(None)) is not None:
+    if (parent := _SCOPE.get(None)) is not None:
         context = (options.get("context") or contextvars.copy_context()).copy()
         key = parent.next_key(f"task {getattr(coroutine, '__name__', '')}")
-        context.run(_PLACE.set, Place(key, parent.is_fixed and not _is_called_by_as_completed()))
+        context.run(_SCOPE.set, KeyScope(key, parent.is_deterministic and not _is_called_by_as_completed()))
         options["context"] = context
     return asyncio.Task(coroutine, loop=loop, **options)
 
 
 def _is_called_by_as_completed() -> bool:
-    """It puts its coroutines into a set, which orders them by their addresses."""
+    """Detects `asyncio.as_completed`, which starts coroutines in the order of a set, and so by their addresses."""
     frames = itertools.islice(traceback.walk_stack(None), 7)
     return any(frame.f_code.co_qualname.startswith(("as_completed", "_AsCompletedIterator")) for frame, _ in frames)
 
 
-T = TypeVar("T")
-_HOW_TO_END = "A loop must stop at an episode whose stop_reason is token. If it does end, raise rollout.max_calls."
-
-
-class ProgramError(UserError):
+class _ProgramError(UserError):
     """A failure whose message names the program and the row."""
 
 
 class Job:
-    """Runs on the programs' event loop. `order` is its place among the jobs of a step."""
+    """One run of a program on the event loop, for one row or for all rows of a step.
 
-    def __init__(self, session: "Session", program: Program, subject: Row | list[Row], key: Key, order: int) -> None:
+    It binds the program's arguments, enforces `rollout.max_calls` and `rollout.timeout`, and names the program and the
+    row in any failure. `order` is its position among the jobs of a step, in which their changes of `state` are merged.
+    """
+
+    def __init__(self, session: "Session", program: Program, data: Row | list[Row], key: Key, order: int) -> None:
         self.session, self.program, self.key, self.order = session, program, key, order
-        self._subject = subject
-        self.row = subject if isinstance(subject, Row) else None
+        self._data = data
+        self.row = data if isinstance(data, Row) else None
         self.rows: list[Row] = []
         self._rows_by_text: dict[str, list[Row]] = collections.defaultdict(list)
-        self.add_rows([subject] if isinstance(subject, Row) else subject)
+        self.add_rows([data] if isinstance(data, Row) else data)
         self._size = max(len(self.rows), 1)
-        self.lacks_judge = False  # Whether it called `lm.score` in a run without a reward.
-        self.draft: Draft | None = None
+        self.scored_without_reward = False  # Whether it called `lm.score` in a run without a reward.
+        self.state: StateOverlay | None = None
         self.is_running = True
-        self._pending: set[object] = set()  # What it is waiting for from `lm`.
+        self._pending: set[object] = set()  # The futures of its unfinished calls of `lm`.
         self._last_active = time.monotonic()
         self._calls = 0
-        self._user_program = next((x for x in program.parts() if x.label), None)
+        self._user_program = program.user_part
 
     async def run(self, lm: "LM", check: Callable[[Any], T]) -> T:
         """Runs the job's program under the job's key, and returns `check` of its result."""
         self.session.track(self)
         try:
-            with at_place(self.key):
-                return await self.call(self.program, lm, self._subject, check)
+            with key_scope(self.key):
+                return await self.call(self.program, lm, self._data, check)
         finally:
             self.is_running = False
 
-    async def call(self, program: Program, lm: "LM", subject: Row | list[Row], check: Callable[[Any], T]) -> T:
-        """Calls a program within this job."""
+    async def call(self, program: Program, lm: "LM", data: Row | list[Row], check: Callable[[Any], T]) -> T:
+        """Calls a program within this job, and returns `check` of its result. `lm.run` nests such calls."""
         try:
-            arguments = [self._argument(name, lm, subject) for name in program.inputs]
+            arguments = [self._argument(name, lm, data) for name in program.inputs]
             result = program.fn(*arguments, **program.hyperparameters(self.session.inputs.step))
             result = await result if inspect.isawaitable(result) else result
             try:
                 return check(result)
             except UserError as error:
                 raise self.error(f"gave a bad result: {error}", program) from error
-        except ProgramError:
+        except _ProgramError:
             raise
         except UserError as error:
             if not program.label:
                 raise
-            raise self.error(f"failed: {error}{_line_of(error)}", program) from error
+            line = describe_failure(error).removeprefix(summarize(error))  # Where in the user's code it arose.
+            raise self.error(f"failed: {error}{line}", program) from error
         except (Exception, SystemExit) as error:
-            hint = (
-                ". The run has no reward, so lm.score gave none." if self.lacks_judge and "None" in str(error) else ""
-            )
+            hint = _NO_REWARD if self.scored_without_reward and "None" in str(error) else ""
             raise self.error(f"raised {describe_failure(error)}{hint}", program) from error
 
     def row_with_prompt(self, prompt: Any) -> Row | None:
-        """The one row of this job that has this prompt."""
+        """Returns the row of this job that has this prompt, or None unless there is exactly one."""
         alike = self._rows_by_text.get(_last_text(prompt), []) if isinstance(prompt, str | list) else []
         found = [row for row in alike if row._prompt == prompt]
         return found[0] if len(found) == 1 else None
@@ -279,21 +289,22 @@ class Job:
         for row in rows:
             self._rows_by_text[_last_text(row._prompt)].append(row)
 
-    def _argument(self, name: str, lm: "LM", subject: Row | list[Row]) -> Any:
+    def _argument(self, name: str, lm: "LM", data: Row | list[Row]) -> Any:
         inputs = self.session.inputs
         if name == "rng":
-            return np.random.default_rng(current_place().next_key("rng"))
+            return np.random.default_rng(current_scope().next_key("rng"))
         if name == "state":
-            self.draft = Draft(inputs.state) if self.draft is None else self.draft
-            return self.draft
+            if self.state is None:
+                self.state = StateOverlay(inputs.state)
+            return self.state
         if name == "memory":
             return jax.tree.map(np.asarray, inputs.memory)
         if name == "rows":
-            return list(subject)  # type: ignore[arg-type]
-        return {"row": subject, "lm": lm, "step": inputs.step, "held_out": inputs.held_out}[name]
+            return list(data)  # type: ignore[arg-type]
+        return {"row": data, "lm": lm, "step": inputs.step, "held_out": inputs.held_out}[name]
 
     def count_call(self) -> None:
-        """Stops a program that calls `lm` without end."""
+        """Counts a call of `lm`, and stops a user's program that has made more than `rollout.max_calls` per row."""
         self.session.track(self)
         self._calls += 1
         limit = self.session.settings.max_calls * self._size
@@ -315,9 +326,9 @@ class Job:
 
     async def spawn(self, program: Program, rows: Sequence[Row], defaults: "SampleDefaults") -> list[list[Group]]:
         """Runs a program for each row as a job of its own, on any host."""
-        place = current_place()
-        first = place.take("rows", len(rows))
-        keys = row_keys(place.key if self.row is None else derive(place.key, "rows"), first, len(rows))
+        scope = current_scope()
+        first = scope.take("rows", len(rows))
+        keys = row_keys(scope.key if self.row is None else derive_key(scope.key, "rows"), first, len(rows))
         futures = [
             self.session.start(program, row, key, order, defaults)
             for order, (row, key) in enumerate(zip(rows, keys, strict=True), first)
@@ -325,26 +336,21 @@ class Job:
         return await asyncio.gather(*map(self.wait, futures))
 
     def is_hanging(self, now: float) -> bool:
-        """Whether a user's program has gone too long without a call of `lm`."""
+        """Returns whether a user's program has gone longer than `rollout.timeout` without a call of `lm`."""
         timeout = self.session.settings.timeout
         is_idle = self.is_running and not self._pending
         return bool(self._user_program and timeout and is_idle and now - self._last_active > timeout)
 
-    def error(self, what: str, program: Program | None = None) -> ProgramError:
+    def error(self, what: str, program: Program | None = None) -> _ProgramError:
         numbers = [str(x.number) for x in self.rows]
         rows = f"row {numbers[0]}" if len(numbers) == 1 else f"rows {', '.join(numbers[:8])}"
         more = " and more" if len(numbers) > 8 else ""
         when = " in an evaluation" if self.session.inputs.held_out else ""
-        return ProgramError(f"{program or self._user_program or self.program}, on {rows}{more}{when}, {what}")
+        return _ProgramError(f"{program or self._user_program or self.program}, on {rows}{more}{when}, {what}")
 
 
 def _last_text(prompt: str | list[Any]) -> str:
-    """A text that equal prompts share, and few others."""
+    """Returns a hashable index for a prompt: its text, or that of its last message."""
     if isinstance(prompt, str):
         return prompt
     return str(prompt[-1].get("content")) if prompt and isinstance(prompt[-1], dict) else ""
-
-
-def _line_of(error: BaseException) -> str:
-    """The place in the user's code where an error arose, in brackets."""
-    return describe_failure(error).removeprefix(summarize(error))

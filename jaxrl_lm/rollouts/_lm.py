@@ -1,4 +1,7 @@
-"""The `lm` of a rollout program: its way to sample, score and read."""
+"""The `lm` that a rollout program is given: its way to sample, score and read.
+
+Each call checks its arguments, hands a request to the step's `Session` (_session.py) and awaits the result.
+"""
 
 import asyncio
 import dataclasses
@@ -12,7 +15,7 @@ import numpy as np
 from jaxrl_lm.errors import UserError, did_you_mean
 from jaxrl_lm.models import Tokenizer
 from jaxrl_lm.rollouts._episode import Episode, Group
-from jaxrl_lm.rollouts._jobs import Job, Program, as_groups, at_place, current_place, derive
+from jaxrl_lm.rollouts._jobs import Job, Program, as_groups, current_scope, derive_key, key_scope
 from jaxrl_lm.rollouts._padding import as_trajectories
 from jaxrl_lm.rollouts._row import Context, RoleTokenizer, Row
 from jaxrl_lm.runtime import READOUTS, Trajectory, encode_trajectory
@@ -21,7 +24,7 @@ from jaxrl_lm.sampling import Request
 
 @dataclasses.dataclass(frozen=True)
 class SampleDefaults:
-    """What `lm.sample` does where it is not told otherwise, and whether `lm` logs."""
+    """The default arguments of `lm.sample`, and whether `lm` logs."""
 
     role: str = "policy"
     n: int = 1
@@ -36,10 +39,10 @@ class SampleDefaults:
     log: bool = True
 
     def __post_init__(self) -> None:
-        for name in ("n", "max_new_tokens", "top_k"):
-            value, least = getattr(self, name), int(name != "n")
-            if not (isinstance(value, numbers.Integral) and int(value) >= least) and (name, value) != ("top_k", None):
-                raise UserError(f"{name} must be a whole number of at least {least}, not {value!r:.40}.")
+        _check_count("n", self.n, least=0)
+        _check_count("max_new_tokens", self.max_new_tokens, least=1)
+        if self.top_k is not None:
+            _check_count("top_k", self.top_k, least=1)
         if not (isinstance(self.temperature, numbers.Real) and 0 <= self.temperature < np.inf):
             raise UserError(f"temperature must be a number of at least 0, not {self.temperature!r:.40}.")
         if self.top_p is not None and not (isinstance(self.top_p, numbers.Real) and 0 < self.top_p <= 1):
@@ -58,7 +61,7 @@ class LM:
 
     @property
     def group_size(self) -> int:
-        """How many episodes `sample` gives by default."""
+        """The number of episodes that `sample` returns by default."""
         return self._defaults.n
 
     @property
@@ -68,21 +71,21 @@ class LM:
 
     @property
     def max_length(self) -> int:
-        """The limit on a context with its sample."""
+        """The limit on the tokens of a context and its sample together."""
         return self._session.settings.max_length
 
     @property
     def tokenizer(self) -> Tokenizer:
         """The tokenizer of the role that `sample` uses by default."""
-        return self._codec(None).tokenizer
+        return self._role_tokenizer(None).base
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
-        """The tokens that end a sample of that role."""
-        return self._codec(None).stop_ids
+        """The tokens that end a sample of the default role."""
+        return self._role_tokenizer(None).stop_ids
 
     def using(self, **defaults: Any) -> "LM":
-        """An `lm` with other defaults for the arguments of `sample`. With `log=False` it logs nothing."""
+        """Returns an `lm` with other defaults for the arguments of `sample`. With `log=False` it logs nothing."""
         known = [field.name for field in dataclasses.fields(SampleDefaults)]
         for name in defaults:
             if name not in known:
@@ -90,8 +93,8 @@ class LM:
         return LM(self._job, self._row, dataclasses.replace(self._defaults, **defaults))
 
     def encode(self, text: str, *, role: str | None = None) -> list[int]:
-        """The token ids of a text that goes on from another, for `allowed` or `episode`."""
-        return self._codec(role).tokenizer.encode_observation(text, [], -1)
+        """Returns the token ids of a text that continues another, for `allowed` or `episode`."""
+        return self._role_tokenizer(role).base.encode_observation(text, [], -1)
 
     async def sample(
         self,
@@ -132,8 +135,9 @@ class LM:
         given = {"n": n, "role": role, "temperature": temperature, "max_new_tokens": max_new_tokens, "top_k": top_k}
         others = {"top_p": top_p, "stop": stop, "allowed": allowed, "guide": guide, "critic": critic}
         options = self.using(**{name: x for name, x in (given | others).items() if x is not None})._defaults
-        codec, key = self._codec(options.role), current_place().next_key("sample")
-        start = self._start(context, codec, row)
+        tokenizer = self._role_tokenizer(options.role)
+        key = current_scope().next_key("sample")
+        start = self._start_episode(context, tokenizer, row)
         if start._has_ended or not options.n:
             self._job.count_call()
             return [start] * options.n
@@ -144,7 +148,7 @@ class LM:
                 f"A context has {len(ids)} tokens, which leaves no room for a sample within {limit}. "
                 "Raise max_length, or shorten the context."
             )
-        tokens = None if options.allowed is None else _as_token_set(options.allowed, codec)
+        allowed_ids = None if options.allowed is None else _as_token_set(options.allowed, tokenizer)
         request = Request(
             context=ids,
             key=key,
@@ -154,12 +158,13 @@ class LM:
             top_k=options.top_k,
             top_p=options.top_p,
             stop=as_tuple(options.stop),
-            allowed=tokens,
+            allowed=allowed_ids,
         )
         samples = await self._job.wait(self._session.sample(request, options.role, options.guide, options.critic))
-        is_plain = options.guide is None and options.top_k is None and options.top_p is None
-        origin = (options.role, request.temperature, self._session.inputs.step) if is_plain else None
-        return [start._with_sample(x.tokens, x.logp, x.stop_reason, tokens, origin) for x in samples]
+        # The origin tells the trainer that a sample is on-policy, which a guide, top-k or top-p would spoil.
+        is_unaltered = options.guide is None and options.top_k is None and options.top_p is None
+        origin = (options.role, request.temperature, self._session.inputs.step) if is_unaltered else None
+        return [start._with_sample(x.tokens, x.logp, x.stop_reason, allowed_ids, origin) for x in samples]
 
     async def score(self, episodes: Iterable[Any], *, add: bool = False) -> Any:
         """Gives episodes the configured reward. Without one they come back as they are.
@@ -175,11 +180,11 @@ class LM:
         if given and all(isinstance(x, list | tuple) for x in given):
             return await asyncio.gather(*(self.score(group, add=add) for group in given))
         _check_episodes(given, "score")
-        first, second = current_place().next_key("score")
-        real = [x for x in given if x._length]
-        self._job.lacks_judge = self._session.scorer is None
-        if self._session.scorer and real:
-            future = self._session.scorer.submit(real, first << 32 | second, add=add, log=self._defaults.log)
+        high, low = current_scope().next_key("score")  # The key serves as an id of this call.
+        real = [x for x in given if x._length]  # Filler is not scored.
+        self._job.scored_without_reward = self._session.rewards is None
+        if self._session.rewards and real:
+            future = self._session.rewards.submit(real, high << 32 | low, add=add, log=self._defaults.log)
             scored = iter(await self._job.wait(future))
             given = [next(scored) if x._length else x for x in given]
         return episodes.replace(given) if isinstance(episodes, Group) else given
@@ -197,14 +202,15 @@ class LM:
         Returns:
           For each episode, an array with one entry per action under each name.
         """
-        given, names, role = _as_list(episodes, "read"), names or ("logp",), role or self._defaults.role
+        given = _as_list(episodes, "read")
         _check_episodes(given, "read")
-        codec, heads = self._codec(role), self._session.models.heads_of(role)
+        names, role = names or ("logp",), role or self._defaults.role
+        tokenizer, heads = self._role_tokenizer(role), self._session.models.heads_of(role)
         known = [name for name, head in READOUTS.items() if head is None or head in heads]
         for name in names:
             if name not in known:
                 raise UserError(f"The role {role} has no readout {name}. It has: {', '.join(known)}.")
-        given = [x if codec.can_read(x) else self._translate(x, codec) for x in given]
+        given = [x if tokenizer.can_read(x) else self._retokenize(x, tokenizer) for x in given]
         groups = [as_trajectories(list(run)) for _, run in itertools.groupby(given, lambda x: x._prompt_ids)]
         self._session.models.check_length(groups, role)
         readouts = await self._job.wait(self._session.read(groups, role, names)) if groups else []
@@ -229,7 +235,7 @@ class LM:
           role: whose tokenizer to use.
           row: as in `sample`.
         """
-        start = self._start(context, self._codec(role), row)
+        start = self._start_episode(context, self._role_tokenizer(role), row)
         return start if response is None else _with_response(start, response, end)
 
     async def run(
@@ -249,7 +255,7 @@ class LM:
         if not isinstance(program, Program):
             program = Program(program, settings, label=getattr(program, "__name__", None))
         if seed is not None:
-            with at_place(derive((0, 0), self._session.settings.seed, int(seed))):
+            with key_scope(derive_key((0, 0), self._session.settings.seed, int(seed))):
                 return await self.run(program, rows)
         if isinstance(rows, Row) and program.is_by_row:
             return await self._job.call(program, LM(self._job, rows, self._defaults), rows, as_groups)
@@ -281,26 +287,26 @@ class LM:
         """Ends the run with `error`. Any thread may call it, even while a program blocks the event loop."""
         self._session.fail(error)
 
-    def _codec(self, role: str | None) -> RoleTokenizer:
-        return self._session.models.codec_of(role or self._defaults.role)
+    def _role_tokenizer(self, role: str | None) -> RoleTokenizer:
+        return self._session.models.tokenizer_of(role or self._defaults.role)
 
-    def _start(self, context: Context | Episode, codec: RoleTokenizer, row: Row | None) -> Episode:
-        """The episode to which new actions are added."""
+    def _start_episode(self, context: Context | Episode, tokenizer: RoleTokenizer, row: Row | None) -> Episode:
+        """Returns the episode to which new actions are added, in the tokens of `tokenizer`."""
         if not isinstance(row, Row | None):
             raise UserError(f"row must be one of the program's rows, not {row!r:.40}.")
         if not isinstance(context, Episode):
             row = row or self._row or self._job.row_with_prompt(context)
-            return Episode(codec, row, *codec.encode(context, row))
-        if codec.can_read(context):
+            return Episode(tokenizer, row, *tokenizer.encode(context, row))
+        if tokenizer.can_read(context):
             return context.replace(row=row) if row else context
-        return self._start(context._as_context(), codec, row or context.row)
+        return self._start_episode(context._as_context(), tokenizer, row or context.row)
 
-    def _translate(self, episode: Episode, codec: RoleTokenizer) -> Episode:
-        """The same turns and observations in another role's tokens."""
+    def _retokenize(self, episode: Episode, tokenizer: RoleTokenizer) -> Episode:
+        """Encodes an episode's turns and observations again, with another role's tokenizer."""
         own, is_chat = episode._trajectory, not isinstance(episode._prompt, str)
-        translated = self._start(episode._prompt, codec, episode.row)
+        converted = self._start_episode(episode._prompt, tokenizer, episode.row)
         if is_chat and all(episode._observations.values()):
-            return _with_response(translated, episode._as_completion(), own.terminated or episode._is_answered)
+            return _with_response(converted, episode._as_completion(), own.terminated or episode._ends_with_observation)
         if is_chat or own.rewrites:
             raise UserError(
                 "An episode with a rewritten context, or with ids as messages, cannot change its tokenizer."
@@ -309,24 +315,25 @@ class LM:
         for turn, run in itertools.groupby(pairs, lambda pair: pair[0]):
             ids = [token for _, token in run]
             if turn < 0:
-                translated = translated.observe(episode._decode(ids))
+                converted = converted.observe(episode._decode(ids))
             else:
-                translated = _with_response(translated, episode._decode(ids), ids[-1] in episode._codec.stop_ids)
-        return translated
+                converted = _with_response(converted, episode._decode(ids), ids[-1] in episode._tokenizer.stop_ids)
+        return converted
 
 
 def _with_response(start: Episode, response: Context, end: bool) -> Episode:
-    codec = start._codec
-    parsed = codec.parse(response)
+    """Appends a given response to an episode, as actions whose `sampler_logp` is 0."""
+    tokenizer = start._tokenizer
+    parsed = tokenizer.parse(response)
     if isinstance(parsed, tuple):
-        new = Trajectory(parsed, np.zeros(len(parsed), np.int32), bool(parsed) and parsed[-1] in codec.stop_ids)
+        new = Trajectory(parsed, np.zeros(len(parsed), np.int32), bool(parsed) and parsed[-1] in tokenizer.stop_ids)
     elif not isinstance(parsed, str) and (isinstance(start._prompt, str) or len(start._trajectory.tokens)):
         raise UserError("A response given as messages needs a context given as messages.")
     else:
-        # After earlier tokens text goes on as it is, and any text can stand in for them.
+        # After earlier tokens a response is encoded without a template, so any text will do for the prompt.
         prompt = "..." if len(start._trajectory.tokens) else start._prompt
-        new = encode_trajectory(codec.for_row(start.row), prompt, parsed)
-        if not end and len(new.tokens) and new.tokens[-1] in codec.stop_ids:
+        new = encode_trajectory(tokenizer.for_row(start.row), prompt, parsed)
+        if not end and len(new.tokens) and new.tokens[-1] in tokenizer.stop_ids:
             new = dataclasses.replace(new, tokens=new.tokens[:-1], turns=new.turns[:-1], terminated=False)
     if not new.actions:
         raise UserError("A response needs at least one token.")
@@ -338,8 +345,13 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
 
 
-def _as_token_set(allowed: Iterable[int], codec: RoleTokenizer) -> tuple[int, ...]:
-    ids = codec.parse(allowed if hasattr(allowed, "tolist") else list(allowed))
+def _check_count(name: str, value: Any, least: int) -> None:
+    if not (isinstance(value, numbers.Integral) and int(value) >= least):
+        raise UserError(f"{name} must be a whole number of at least {least}, not {value!r:.40}.")
+
+
+def _as_token_set(allowed: Iterable[int], tokenizer: RoleTokenizer) -> tuple[int, ...]:
+    ids = tokenizer.parse(allowed if hasattr(allowed, "tolist") else list(allowed))
     if not (ids and isinstance(ids, tuple)):
         raise UserError("allowed must hold at least one token id.")
     return tuple(sorted(set(ids)))

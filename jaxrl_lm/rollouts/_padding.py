@@ -1,4 +1,4 @@
-"""Orders groups of episodes, and pads them into the arrays that losses take."""
+"""Orders groups of episodes, and pads them into the `[B, G, T]` arrays that losses take."""
 
 import dataclasses
 import math
@@ -17,9 +17,9 @@ Shape = tuple[int, int, int]
 def best_first(episodes: Iterable[Episode], size: int = 0) -> Group:
     """Orders a group as the trainer does.
 
-    An episode that got no score is left out, and so is one that is then left with nothing to be compared with. Equal
-    rewards keep their order, and so does a group with an episode that was never scored. In an `ordered` group all
-    stay in their places, and one without a score becomes filler.
+    The highest reward comes first, and equal rewards keep their order. A group with an episode that was never scored
+    is not sorted. An episode whose score is missing (NaN) is left out, and so is a single one that this leaves behind.
+    In an `ordered` group all stay in their places, and one whose score is missing becomes filler.
 
     Args:
       episodes: a group that is not empty.
@@ -43,17 +43,17 @@ def _lacks_score(episode: Episode) -> bool:
 
 
 def _filler(like: Episode) -> Episode:
-    return Episode(like._codec, like.row, like._prompt, like._prompt_ids, stream=like.stream)
+    return Episode(like._tokenizer, like.row, like._prompt, like._prompt_ids, stream=like.stream)
 
 
 def shape_of(groups: Sequence[Sequence[Episode]]) -> Shape:
-    """The smallest `[B, G, T]` that holds the groups."""
+    """Returns the smallest `[B, G, T]` that holds the groups."""
     longest = max((x._length for group in groups for x in group), default=0)
     return len(groups), max(map(len, groups), default=0), longest
 
 
 def as_trajectories(group: Sequence[Episode]) -> TrajectoryGroup:
-    """A group as it is packed. Episodes whose context is not the first one's bring their own."""
+    """Converts a group for packing. An episode whose prompt differs from the first one's carries it as a rewrite."""
     prompt = next((x._prompt_ids for x in group if x._prompt_ids), (0,))
     return TrajectoryGroup(prompt, [_trajectory(x, prompt) for x in group])
 
@@ -62,7 +62,7 @@ def _trajectory(episode: Episode, prompt: tuple[int, ...]) -> Trajectory:
     if not episode._length:
         return Trajectory()
     own = episode._trajectory
-    if episode._is_answered:  # It ends with its last action, and what answered that is the state to bootstrap from.
+    if episode._ends_with_observation:  # Cut at the last action. What follows is the state to bootstrap from.
         end = int(np.flatnonzero(own.is_action)[-1]) + 1
         rewrites = tuple(x for x in own.rewrites if x[0] < end)
         next_state = () if own.terminated else episode._context
@@ -73,23 +73,26 @@ def _trajectory(episode: Episode, prompt: tuple[int, ...]) -> Trajectory:
 
 
 class BatchLayout(NamedTuple):
-    """What decides the names, shapes and types of a batch's arrays. It is plain data, for hosts to agree on."""
+    """The names, shapes and dtypes of a batch's arrays. Hosts exchange layouts, so that all pad alike."""
 
     shape: Shape
     is_scored: bool  # Whether all episodes have a reward.
-    terms: int  # Of the reward.
-    # The different values that were set: a name, the kind of its dtype ("" without numbers), and more.
-    episode_values: list[tuple[str, str, bool]]  # Whether there is one for each action.
-    group_values: list[tuple[str, str, tuple[int, ...]]]  # The shape.
+    terms: int  # The number of reward terms.
+    # The arrays that programs have set. The kind of a dtype is NumPy's letter, or "" for an empty array.
+    episode_values: list[tuple[str, str, bool]]  # The name, the kind, and whether it has a number for each action.
+    group_values: list[tuple[str, str, tuple[int, ...]]]  # The name, the kind and the shape.
 
     @classmethod
     def of(cls, groups: Sequence[Sequence[Episode]]) -> "BatchLayout":
         episodes = [x for group in groups for x in group]
         of_episodes = (
-            (name, _kind(name, x), isinstance(x, np.ndarray)) for e in episodes for name, x in e._arrays.items()
+            (name, _dtype_kind(name, x), isinstance(x, np.ndarray)) for e in episodes for name, x in e._arrays.items()
         )
         of_groups = (
-            (name, _kind(name, x), x.shape) for g in groups if isinstance(g, Group) for name, x in g.arrays.items()
+            (name, _dtype_kind(name, x), x.shape)
+            for g in groups
+            if isinstance(g, Group)
+            for name, x in g.arrays.items()
         )
         return cls(
             shape_of(groups),
@@ -101,7 +104,7 @@ class BatchLayout(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence["BatchLayout"]) -> "BatchLayout":
-        """The layout of several lists of groups, one after another."""
+        """Returns the layout of the batch in which the groups of `parts` follow one another."""
         counts, sizes, lengths = zip(*(part.shape for part in parts), strict=True)
         return cls(
             (sum(counts), max(sizes), max(lengths)),
@@ -128,7 +131,7 @@ def to_arrays(groups: Sequence[Sequence[Episode]], shape: Shape | None = None) -
 
 
 def pad_to_layout(groups: Sequence[Sequence[Episode]], layout: BatchLayout) -> dict[str, np.ndarray]:
-    """`to_arrays` of groups that may be only a part of those that `layout` describes."""
+    """Pads groups as `to_arrays` does. They may be only one host's share of those that `layout` describes."""
     shape = layout.shape
     arrays: dict[str, np.ndarray] = {
         "mask": np.zeros(shape, bool),
@@ -152,10 +155,10 @@ def pad_to_layout(groups: Sequence[Sequence[Episode]], layout: BatchLayout) -> d
             arrays["sampler_logp"][actions] = episode._logp
             if layout.is_scored:
                 arrays["reward"][actions] = episode._rewards
-    return arrays | _judges_arrays(groups, layout) | _episode_arrays(groups, layout) | _group_arrays(groups, layout)
+    return arrays | _score_arrays(groups, layout) | _episode_arrays(groups, layout) | _group_arrays(groups, layout)
 
 
-def _judges_arrays(groups: Sequence[Sequence[Episode]], layout: BatchLayout) -> dict[str, np.ndarray]:
+def _score_arrays(groups: Sequence[Sequence[Episode]], layout: BatchLayout) -> dict[str, np.ndarray]:
     prompts, size, _ = layout.shape
     arrays: dict[str, np.ndarray] = {
         "answer": np.full((prompts, size), -1, np.int32),
@@ -165,7 +168,7 @@ def _judges_arrays(groups: Sequence[Sequence[Episode]], layout: BatchLayout) -> 
         arrays["reward_terms"] = np.zeros((prompts, size, terms), np.float32)
     for b, group in enumerate(groups):
         scores = {g: x._score for g, x in enumerate(group) if x._score}
-        # Answers are numbered as they were sampled, so that the numbers betray no score.
+        # Answers are numbered in the order of sampling, so that the numbers do not leak the ranking.
         answers = list(dict.fromkeys(x.answer for x in sorted(scores.values(), key=lambda x: x.id)))
         answers = [x for x in answers if x is not None]
         for g, episode in enumerate(group):
@@ -178,13 +181,13 @@ def _judges_arrays(groups: Sequence[Sequence[Episode]], layout: BatchLayout) -> 
 
 
 def is_fully_compared(group: Sequence[Episode]) -> bool:
-    """False if a pairwise judge has compared some of the episodes, but not each with each."""
+    """Returns False if a pairwise judge has compared some of a group's episodes, but not every pair."""
     scores = [x._score if x._score and x._score.wins else None for x in group if x._length]
     return not any(scores) or all(x and y and y.id in x.wins for x in scores for y in scores)
 
 
 def _preference(group: Sequence[Episode], size: int) -> np.ndarray:
-    """The chance that episode i beats episode j: from a pairwise judge, the data, the rewards or else the order."""
+    """Returns the chance that episode i beats episode j: by a pairwise judge, the data, the rewards or the order."""
     scores = {g: x._score for g, x in enumerate(group) if x._score and x._score.wins}
     if scores:
         chances = np.full((size, size), 0.5)
@@ -206,7 +209,7 @@ def _episode_arrays(groups: Sequence[Sequence[Episode]], layout: BatchLayout) ->
         name: np.zeros(layout.shape if any(are_per_action) else layout.shape[:2], dtype)
         for name, dtype, are_per_action in _by_name(layout.episode_values)
     }
-    for b, group in enumerate(groups if arrays else ()):
+    for b, group in enumerate(groups):
         for g, episode in enumerate(group):
             for name, value in episode._arrays.items():
                 arrays[name][(b, g, slice(episode._length)) if arrays[name].ndim == 3 else (b, g)] = value
@@ -220,12 +223,13 @@ def _group_arrays(groups: Sequence[Sequence[Episode]], layout: BatchLayout) -> d
             raise UserError(f"The array {name} has the shape {shapes[0]} in one group and {shapes[1]} in another.")
         arrays[name] = np.zeros((layout.shape[0], *shapes[0]), dtype)
     for b, group in enumerate(groups):
-        for name, value in group.arrays.items() if isinstance(group, Group) else ():
-            arrays[name][b] = value
+        if isinstance(group, Group):
+            for name, value in group.arrays.items():
+                arrays[name][b] = value
     return arrays
 
 
-def _kind(name: str, value: Any) -> str:
+def _dtype_kind(name: str, value: Any) -> str:
     array = np.asarray(value)
     if array.dtype.kind in "iu" and (array != array.astype(np.int32)).any():
         raise UserError(
@@ -235,7 +239,7 @@ def _kind(name: str, value: Any) -> str:
 
 
 def _by_name(values: Sequence[tuple[str, str, Any]]) -> Iterator[tuple[str, type, list[Any]]]:
-    """For each name in a layout's values, the dtype that holds them all, and their different last entries."""
+    """Yields each name among a layout's values, the dtype that holds them all, and their distinct third entries."""
     for name in dict.fromkeys(x[0] for x in values):
         kinds = {kind for own, kind, _ in values if own == name and kind}
         dtype = np.float32 if "f" in kinds else np.bool_ if kinds == {"b"} else np.int32

@@ -1,4 +1,4 @@
-"""Rows of the data as programs see them, and the way from their text to tokens."""
+"""Rows of the data as programs see them, and the tokenizers that turn their text into ids."""
 
 import copy
 import dataclasses
@@ -22,25 +22,25 @@ Context: TypeAlias = Text | Sequence[int]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RoleTokenizer:
-    """A role's way between text and tokens."""
+    """A role's tokenizer, with the stop tokens and the vocabulary size of its model."""
 
     role: str
-    tokenizer: Tokenizer
+    base: Tokenizer
     stop_ids: tuple[int, ...]
     vocab_size: int
-    vocabulary: str  # The first role whose token ids mean the same.
-    encodes_rows: bool  # Whether the rows' own ids are from this tokenizer.
+    vocabulary: str  # The name of the first role with the same token ids. Roles that share it can share episodes.
+    encodes_rows: bool  # Whether the data was tokenised with this tokenizer.
 
     def for_row(self, row: "Row | None") -> Tokenizer:
-        """The tokenizer whose chat template is given the row's tools and variables."""
-        return tokenizer_for(self.tokenizer, row._columns) if row and self.encodes_rows else self.tokenizer
+        """Returns the tokenizer whose chat template is given the row's tools and variables."""
+        return tokenizer_for(self.base, row._columns) if row and self.encodes_rows else self.base
 
     def can_read(self, episode: "Episode") -> bool:
-        """Whether an episode's token ids mean the same here."""
-        return episode._codec.vocabulary == self.vocabulary
+        """Returns whether an episode's token ids are in this role's vocabulary."""
+        return episode._tokenizer.vocabulary == self.vocabulary
 
     def parse(self, context: Any) -> Text | tuple[int, ...]:
-        """Text as it is, messages in their normal form, or checked token ids."""
+        """Checks a context, and returns it as text, as normalised messages or as a tuple of token ids."""
         if isinstance(context, str):
             return context
         items = context.tolist() if hasattr(context, "tolist") else context
@@ -59,7 +59,7 @@ class RoleTokenizer:
         return tuple(map(int, items))
 
     def encode(self, context: Context, row: "Row | None") -> tuple[Text, tuple[int, ...]]:
-        """A context as text and as ids. The row's own prompt has the ids that it was cut to."""
+        """Returns a context as text and as ids. The row's own prompt keeps its ids, which may have been truncated."""
         if row and row._prompt_ids and self.encodes_rows and isinstance(context, str | list) and context == row._prompt:
             return row._prompt, row._prompt_ids
         parsed = self.parse(context)
@@ -67,7 +67,27 @@ class RoleTokenizer:
             return parsed, tuple(self.for_row(row).encode_prompt(parsed))
         if not parsed:
             raise UserError("A context given as token ids needs at least one.")
-        return self.tokenizer.decode(parsed, ()), parsed
+        return self.base.decode(parsed, ()), parsed
+
+
+def make_role_tokenizers(models: Mapping[str, Model], stop_ids: tuple[int, ...] | None) -> dict[str, RoleTokenizer]:
+    """Returns each role's tokenizer. `stop_ids` override those of the first role, and of all with its tokenizer."""
+    tokenizers: dict[str, RoleTokenizer] = {}
+    for role, model in models.items():
+        base, first = model.tokenizer, next(iter(tokenizers.values()), None)
+        if first and base is first.base:
+            tokenizers[role] = first
+            continue
+        vocabulary = next((x.vocabulary for x in tokenizers.values() if _have_same_ids(x.base, base)), role)
+        own_stop_ids = base.stop_ids if first or stop_ids is None else stop_ids
+        vocab_size = model.decoder.config.vocab_size
+        tokenizers[role] = RoleTokenizer(role, base, own_stop_ids, vocab_size, vocabulary, encodes_rows=not first)
+    return tokenizers
+
+
+@functools.lru_cache(32)
+def _have_same_ids(first: Any, second: Any) -> bool:
+    return bool(first.has_same_ids(second))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -79,6 +99,7 @@ class Row:
       id: its `prompt_id`, which also tells held-out rows from the others.
     """
 
+    # Checkpoints store these fields by name.
     number: int
     id: int
     _prompt: Text
@@ -89,8 +110,8 @@ class Row:
 
     @property
     def prompt(self) -> Text:
-        """Text, or a list of messages."""
-        return handed_out(self._prompt)
+        """The prompt: text, or a list of messages."""
+        return copy_for_program(self._prompt)
 
     @property
     def columns(self) -> dict[str, Any]:
@@ -99,12 +120,12 @@ class Row:
 
     @property
     def episodes(self) -> list["Episode"]:
-        """With `source=data`, the row's own responses, best first."""
+        """The row's own responses, best first, if `source=data`."""
         return [x.replace(row=self) for x in self._episodes]
 
     @property
     def other_response(self) -> "Episode | None":
-        """With `auxiliary=mismatched`, a response that was written for another prompt."""
+        """A response that was written for another prompt, if `auxiliary=mismatched`."""
         return self._other and self._other.replace(row=self)
 
     def __getitem__(self, name: str) -> Any:
@@ -121,16 +142,14 @@ class Row:
     __iter__ = None  # `__getitem__` would otherwise make a row seem a sequence.
 
     def get(self, name: str, default: Any = None) -> Any:
-        """The column `name`, or `default` if the row has none."""
+        """Returns the column `name`, or `default` if the row has none."""
         return self[name] if self.__contains__(name) else default
 
     def replace(self, **columns: Any) -> "Row":
-        """A row with another `prompt`, or other columns."""
-        row = (
-            dataclasses.replace(self, _prompt=taken_in(columns.pop("prompt")), _prompt_ids=())
-            if "prompt" in columns
-            else self
-        )
+        """Returns a row with another `prompt`, or other columns."""
+        row = self
+        if "prompt" in columns:
+            row = dataclasses.replace(row, _prompt=copy_text(columns.pop("prompt")), _prompt_ids=())
         return dataclasses.replace(row, _columns={**self._columns, **columns})
 
     def __hash__(self) -> int:
@@ -141,7 +160,7 @@ class Row:
 
 
 class _Conversation(list[dict[str, Any]]):
-    """Messages to which text can be added, as to a plain prompt. It joins the last message."""
+    """A list of messages to which text can be added with `+`, as to a string. The text joins the last message."""
 
     def __add__(self, other: Any) -> Any:
         return self._with_last(self[-1]["content"] + other) if isinstance(other, str) else super().__add__(other)
@@ -153,39 +172,18 @@ class _Conversation(list[dict[str, Any]]):
         return self + other
 
     def __format__(self, spec: str) -> str:
-        """In a template, the text of the messages on separate lines."""
+        """Formats the messages' text on separate lines, so that a conversation can stand in an f-string."""
         return format(prompt_text(self), spec)
 
     def _with_last(self, content: str) -> "_Conversation":
         return _Conversation([*self[:-1], self[-1] | {"content": content}])
 
 
-def handed_out(prompt: Text) -> Text:
-    """A copy of a prompt for a program."""
+def copy_for_program(prompt: Text) -> Text:
+    """Copies a prompt for a program, which may then edit it or add text to it."""
     return prompt if isinstance(prompt, str) else _Conversation(copy.deepcopy(prompt))
 
 
-def taken_in(text: Text) -> Text:
-    """A plain copy of a program's text or messages."""
+def copy_text(text: Text) -> Text:
+    """Copies a program's text or messages into built-in types."""
     return text if isinstance(text, str) else copy.deepcopy(list(text))
-
-
-def make_role_tokenizers(models: Mapping[str, Model], stop_ids: tuple[int, ...] | None) -> dict[str, RoleTokenizer]:
-    """By role. Those that have the first one's tokenizer share its codec."""
-    codecs: dict[str, RoleTokenizer] = {}
-    for role, model in models.items():
-        tokenizer, first = model.tokenizer, next(iter(codecs.values()), None)
-        if first and tokenizer is first.tokenizer:
-            codecs[role] = first
-            continue
-        vocabulary = next((x.vocabulary for x in codecs.values() if _have_same_ids(x.tokenizer, tokenizer)), role)
-        own_stop_ids = tokenizer.stop_ids if first or stop_ids is None else stop_ids
-        codecs[role] = RoleTokenizer(
-            role, tokenizer, own_stop_ids, model.decoder.config.vocab_size, vocabulary, not first
-        )
-    return codecs
-
-
-@functools.lru_cache(32)
-def _have_same_ids(first: Any, second: Any) -> bool:
-    return bool(first.has_same_ids(second))

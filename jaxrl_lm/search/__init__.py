@@ -1,4 +1,7 @@
-"""Searches, and guides that change the sampler's logits. Pass one of each to `jaxrl_lm.generate`."""
+"""Searches, and guides that change the sampler's logits. Pass one of each to `jaxrl_lm.generate`.
+
+_guides has the guides, which rollout programs can use too. _searches has the searches and runs them.
+"""
 
 from jaxrl_lm.sampling import Prefixes
 from jaxrl_lm.search._guides import ILQL, RMOD, VAS, DeAL, Grounded, Mixture

@@ -1,4 +1,4 @@
-"""Guides. A guide maps the next token's log-probabilities `[B, N, vocabulary]` and the prefixes to new logits."""
+"""Guides, which map the next token's log-probabilities `[B, N, vocabulary]` and the prefixes to new logits."""
 
 import dataclasses
 import math
@@ -8,21 +8,32 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.sampling import Prefixes, cond
 
 
-def _only(token: jax.Array, logp: jax.Array) -> jax.Array:
+def check_numbers(settings: Any, may_be_zero: tuple[str, ...] = ()) -> None:
+    """Checks the settings of a search or guide: an `int` field is a count of at least 1, and a `float` one finite."""
+    for field in dataclasses.fields(settings):
+        value, least = getattr(settings, field.name), int(field.name not in may_be_zero)
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+        name = f"{field.name} of {type(settings).__name__}"
+        if field.type is int and not (is_number and isinstance(value, numbers.Integral) and int(value) >= least):
+            raise UserError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+        if field.type is float and not is_number:
+            raise UserError(f"{name} must be a number, not {value!r}.")
+
+
+def _force_token(token: jax.Array, logp: jax.Array) -> jax.Array:
     return jnp.where(jnp.arange(logp.shape[-1]) == token[..., None], jnp.zeros_like(logp), -jnp.inf)
 
 
-def _strengths(eta: float | tuple[float, ...]) -> float | tuple[float, ...]:
-    many = isinstance(eta, list | tuple)
-    if not all(isinstance(x, numbers.Real) and np.isfinite(float(x)) for x in (eta if many else [eta])):  # type: ignore[union-attr]
+def _check_eta(eta: float | tuple[float, ...]) -> float | tuple[float, ...]:
+    etas = tuple(eta) if isinstance(eta, list | tuple) else (eta,)
+    if not all(isinstance(x, numbers.Real) and math.isfinite(x) for x in etas):
         raise UserError(f"eta must be a number, or a list with one for each critic, not {eta!r}.")
-    return tuple(eta) if many else eta  # type: ignore[arg-type]
+    return etas if isinstance(eta, list | tuple) else eta
 
 
 def _weighted(values: jax.Array, eta: float | tuple[float, ...]) -> jax.Array:
@@ -44,7 +55,7 @@ class VAS:
 
     def __post_init__(self) -> None:
         check_numbers(self)
-        object.__setattr__(self, "eta", _strengths(self.eta))
+        object.__setattr__(self, "eta", _check_eta(self.eta))
 
     def __call__(self, logp: jax.Array, prefixes: Prefixes) -> jax.Array:
         top, tokens = jax.lax.top_k(logp, min(self.top_k, logp.shape[-1]))
@@ -59,7 +70,7 @@ class ILQL:
     eta: float | tuple[float, ...] = 8.0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "eta", _strengths(self.eta))
+        object.__setattr__(self, "eta", _check_eta(self.eta))
 
     def __call__(self, logp: jax.Array, prefixes: Prefixes) -> jax.Array:
         return logp + _weighted(prefixes.q_values(), self.eta)
@@ -115,7 +126,7 @@ class DeAL:
         top, tokens = jax.lax.top_k(logp, min(self.top_k, logp.shape[-1]))
         ratings = prefixes.look_ahead(self.look_ahead, tokens, greedy=True).values().sum(-1).reshape(top.shape)
         scores = top + self.weight * ratings
-        chosen = _only(jnp.take_along_axis(tokens, scores.argmax(-1, keepdims=True), -1)[..., 0], logp)
+        chosen = _force_token(jnp.take_along_axis(tokens, scores.argmax(-1, keepdims=True), -1)[..., 0], logp)
         return chosen + 0 * scores.max(-1, keepdims=True)  # A rating of NaN must not pass for a choice.
 
 
@@ -137,7 +148,7 @@ class RMOD:
             raise UserError(f"lam must be above 0, not {self.lam}.")
 
     def init(self, prefixes: Prefixes) -> jax.Array:
-        """The memory: each sequence as it will be at the end of its block."""
+        """Returns the guide's first memory. That holds each sequence as it will be at the end of its block."""
         return prefixes.tokens
 
     def __call__(self, logp: jax.Array, prefixes: Prefixes, plan: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -151,12 +162,12 @@ class RMOD:
             return jnp.where(due[..., None], jnp.where(jnp.isfinite(values).all((2, 3))[..., None], tokens, -1), plan)
 
         plan = cond(due.any(), choose, plan)
-        return _only(jnp.take_along_axis(plan, prefixes.lengths[..., None], -1, mode="clip")[..., 0], logp), plan
+        return _force_token(jnp.take_along_axis(plan, prefixes.lengths[..., None], -1, mode="clip")[..., 0], logp), plan
 
 
 @jax.jit
 def worst_case_weights(values: jax.Array, lam: float) -> jax.Array:
-    """The w on the simplex that minimises `logsumexp_k(lam w . values_k)`, for `[..., K, objectives]` values.
+    """Finds the w on the simplex that minimises `logsumexp_k(lam w . values_k)`, for `[..., K, objectives]` values.
 
     The problem is convex, and has kinks if `lam` is large. The ellipsoid method does not mind them.
     """
@@ -190,15 +201,3 @@ def _minimize_on_simplex(values: jax.Array) -> jax.Array:
     start = uniform, jnp.eye(size, dtype=values.dtype) - 1 / size, uniform, jnp.array(jnp.inf, values.dtype)
     weights = jax.lax.fori_loop(0, 40 * n * (n + 1), step, start)[2]
     return weights / weights.sum()
-
-
-def check_numbers(settings: Any, may_be_zero: tuple[str, ...] = ()) -> None:
-    """A field of type `int` is a count of at least 1, and one of type `float` a finite number."""
-    for field in dataclasses.fields(settings):
-        value, least = getattr(settings, field.name), int(field.name not in may_be_zero)
-        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
-        name = f"{field.name} of {type(settings).__name__}"
-        if field.type is int and not (is_number and isinstance(value, numbers.Integral) and int(value) >= least):
-            raise UserError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-        if field.type is float and not is_number:
-            raise UserError(f"{name} must be a number, not {value!r}.")

@@ -1,4 +1,7 @@
-"""The best finished sequences that a search has found for each prompt."""
+"""Searches, which hold several sequences for each prompt, and the `Searcher` that runs one on a batch of prompts.
+
+A search's `_run` returns its finished sequences with their scores, best first.
+"""
 
 import dataclasses
 import functools
@@ -30,33 +33,32 @@ from jaxrl_lm.sampling import (
 )
 from jaxrl_lm.search._guides import ILQL, RMOD, VAS, DeAL, Mixture, check_numbers
 
-Ranking = tuple[Continuations, jax.Array]  # Sequences and their `[B, N]` scores, best first.
+_Ranking = tuple[Continuations, jax.Array]  # Sequences and their `[B, N]` scores, best first.
+# A search's loop state: its prefixes, their scores, the finished sequences, and which prompts met a bad number.
+_State = tuple[Continuations, jax.Array, _Ranking, jax.Array]
+_AGGREGATES: dict[str, tuple[float, Callable[..., jax.Array]]] = {
+    "last": (0.0, lambda _, x: x),
+    "min": (jnp.inf, jnp.minimum),
+    "product": (1.0, jnp.multiply),
+}
+# Scores responses on the host, from the index of each one's prompt and its tokens: `[responses, objectives]`.
+Reward = Callable[[Sequence[int], Sequence[tuple[int, ...]]], np.ndarray]
 
 
-def keep_best(ranked: Ranking, new: Continuations, scores: jax.Array) -> Ranking:
+def _keep_best(ranked: _Ranking, new: Continuations, scores: jax.Array) -> _Ranking:
     """Merges sequences into a ranking of fixed size. Of equal scores, the earlier comes first."""
     both = jax.tree.map(lambda *x: jnp.concatenate(x, 1), ranked[0], new.bare())
     scores, index = jax.lax.top_k(jnp.concatenate([ranked[1], scores], 1), ranked[1].shape[1])
     return both.select(index), scores
 
 
-def spoil(ranked: Ranking, broken: jax.Array) -> Ranking:
+def _mark_failed(ranked: _Ranking, failed: jax.Array) -> _Ranking:
     """Makes the best score NaN for the `[B]` prompts whose search met a bad number, which a ranking would hide."""
-    return ranked[0], jnp.where(broken[:, None], jnp.nan, ranked[1])
+    return ranked[0], jnp.where(failed[:, None], jnp.nan, ranked[1])
 
 
-def empty_ranking(walk: Continuations) -> Ranking:
-    return walk.bare(), jnp.full(walk.lengths.shape, -jnp.inf, jnp.float32)
-
-
-_State = tuple[
-    Continuations, jax.Array, Ranking, jax.Array
-]  # Prefixes, their scores, the finished ones, and `spoil`'s flags.
-_AGGREGATES: dict[str, tuple[float, Callable[..., jax.Array]]] = {
-    "last": (0.0, lambda _, x: x),
-    "min": (jnp.inf, jnp.minimum),
-    "product": (1.0, jnp.multiply),
-}
+def _empty_ranking(beams: Continuations) -> _Ranking:
+    return beams.bare(), jnp.full(beams.lengths.shape, -jnp.inf, jnp.float32)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,10 +70,10 @@ class BestOfN:
     def __post_init__(self) -> None:
         check_numbers(self)
 
-    def _run(self, decoding: Decoding) -> Ranking:
-        walk = decoding.sample(decoding.start(self.n), fold_each(decoding.keys, self.n), decoding.max_new_tokens)
-        scores, order = jax.lax.top_k(decoding.scores(walk), self.n)
-        return walk.bare().select(order), scores
+    def _run(self, decoding: Decoding) -> _Ranking:
+        beams = decoding.sample(decoding.start(self.n), fold_each(decoding.keys, self.n), decoding.max_new_tokens)
+        scores, order = jax.lax.top_k(decoding.scores(beams), self.n)
+        return beams.bare().select(order), scores
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,40 +89,40 @@ class Beam:
     def __post_init__(self) -> None:
         check_numbers(self)
 
-    def _run(self, decoding: Decoding) -> Ranking:
+    def _run(self, decoding: Decoding) -> _Ranking:
         start = decoding.start(self.width)
 
         def normalized(total: jax.Array, length: jax.Array | int) -> jax.Array:
             return total / jnp.float32(length) ** self.length_penalty
 
         def can_improve(state: _State) -> jax.Array:
-            walk, totals, (_, best), _ = state
-            bound = jnp.maximum(normalized(totals, walk.lengths + 1), normalized(totals, decoding.max_new_tokens))
+            beams, totals, (_, best), _ = state
+            bound = jnp.maximum(normalized(totals, beams.lengths + 1), normalized(totals, decoding.max_new_tokens))
             # A guide may add to a score, so then nothing bounds it.
             return (bound[:, 0] > (best[:, -1] if decoding.guide is None else -jnp.inf)).any()
 
         def step(state: _State) -> _State:
-            walk, totals, ranking, broken = state
-            logp, memory = decoding.log_probabilities(walk)
-            broken |= (jnp.isnan(logp).any(-1) & (totals > -jnp.inf)).any(1)
+            beams, totals, ranking, failed = state
+            logp, memory = decoding.log_probabilities(beams)
+            failed |= (jnp.isnan(logp).any(-1) & (totals > -jnp.inf)).any(1)
             size, flat = logp.shape[-1], jnp.nan_to_num(totals[..., None] + logp, nan=-jnp.inf, neginf=-jnp.inf)
             # So many that `width` are left even if every stop token of every beam is among them.
             totals, index = jax.lax.top_k(
                 flat.reshape(len(flat), -1), self.width * min(1 + len(decoding.stop_ids), size)
             )
             chosen = jnp.take_along_axis(logp.reshape(len(flat), -1), index, 1)
-            grown = decoding.append(walk.bare().select(index // size), index % size, chosen, index >= 0)
+            grown = decoding.append(beams.bare().select(index // size), index % size, chosen, index >= 0)
             counts = grown.finished & (jnp.arange(index.shape[1]) < self.width)
-            ranking = keep_best(ranking, grown, jnp.where(counts, normalized(totals, grown.lengths), -jnp.inf))
+            ranking = _keep_best(ranking, grown, jnp.where(counts, normalized(totals, grown.lengths), -jnp.inf))
             totals, kept = jax.lax.top_k(jnp.where(grown.finished, -jnp.inf, totals), self.width)
             index, chosen = (jnp.take_along_axis(x, kept, 1) for x in (index, chosen))
-            walk = walk._replace(memory=memory).select(index // size)
-            return decoding.append(walk, index % size, chosen, index >= 0), totals, ranking, broken
+            beams = beams._replace(memory=memory).select(index // size)
+            return decoding.append(beams, index % size, chosen, index >= 0), totals, ranking, failed
 
         totals = jnp.where((jnp.arange(self.width) == 0) & ~start.stopped, jnp.float32(0), -jnp.inf)
-        return spoil(
-            *while_loop(can_improve, step, (start, totals, empty_ranking(start), jnp.zeros(len(totals), bool)))[2:]
-        )
+        state = start, totals, _empty_ranking(start), jnp.zeros(len(totals), bool)
+        _, _, ranking, failed = while_loop(can_improve, step, state)
+        return _mark_failed(ranking, failed)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -148,27 +150,28 @@ class ValueBeam:
         if self.separator is not None and not (isinstance(self.separator, str) and self.separator):
             raise UserError(f"separator must be some text, not {self.separator!r}.")
 
-    def _run(self, decoding: Decoding) -> Ranking:
+    def _run(self, decoding: Decoding) -> _Ranking:
         start, (first, combine) = decoding.start(self.width), _AGGREGATES[self.aggregate]
 
         def step(state: tuple[_State, jax.Array]) -> tuple[_State, jax.Array]:
-            (before, scores, ranking, broken), number = state
+            (before, scores, ranking, failed), number = state
             # Steps of uneven length can bring a slot back to a position, so each round then gets new random numbers.
             keys = jax.vmap(jax.random.fold_in, (0, None))(decoding.keys, number) if self.separator else decoding.keys
-            walk = decoding.sample(before, fold_each(keys, self.width), self.block)
-            new = decoding.scores(walk)
-            unfit = jnp.isnan(new) | ((self.aggregate == "product") & (new < 0) & (new > -jnp.inf))
-            broken |= (unfit & ~before.finished).any(1)
+            beams = decoding.sample(before, fold_each(keys, self.width), self.block)
+            new = decoding.scores(beams)
+            is_invalid = jnp.isnan(new) | ((self.aggregate == "product") & (new < 0) & (new > -jnp.inf))
+            failed |= (is_invalid & ~before.finished).any(1)
             scores = jnp.where(new == -jnp.inf, new, combine(scores, new))
-            ranking = keep_best(ranking, walk, jnp.where(walk.finished & ~before.finished, scores, -jnp.inf))
-            order = jnp.lexsort((-scores, walk.finished))
-            left = jnp.maximum((~walk.finished).sum(1, keepdims=True), 1)
+            ranking = _keep_best(ranking, beams, jnp.where(beams.finished & ~before.finished, scores, -jnp.inf))
+            order = jnp.lexsort((-scores, beams.finished))
+            left = jnp.maximum((~beams.finished).sum(1, keepdims=True), 1)
             index = jnp.take_along_axis(order, (jnp.arange(self.width) // self.branch) % left, 1)
-            return (walk.select(index), jnp.take_along_axis(scores, index, 1), ranking, broken), number + 1
+            return (beams.select(index), jnp.take_along_axis(scores, index, 1), ranking, failed), number + 1
 
         scores = jnp.full(start.lengths.shape, first, jnp.float32)
-        state = start, scores, empty_ranking(start), jnp.zeros(len(scores), bool)
-        return spoil(*while_loop(lambda state: ~state[0][0].finished.all(), step, (state, jnp.int32(0)))[0][2:])
+        state = start, scores, _empty_ranking(start), jnp.zeros(len(scores), bool)
+        (_, _, ranking, failed), _ = while_loop(lambda state: ~state[0][0].finished.all(), step, (state, jnp.int32(0)))
+        return _mark_failed(ranking, failed)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -201,28 +204,28 @@ class MCTS:
             raise UserError("MCTS is compiled whole, so it takes a critic but no reward, and no guide with a memory.")
 
         def move(state: tuple[Continuations, jax.Array, jax.Array]) -> tuple[Continuations, jax.Array, jax.Array]:
-            walk, broken, number = state
-            tree, children = self._search(decoding, walk, jax.random.fold_in(jax.random.key(0), number))
+            beams, failed, number = state
+            tree, children = self._search(decoding, beams, jax.random.fold_in(jax.random.key(0), number))
             summary = tree.summary()
             ranks = jnp.where(summary.visit_counts > 0, -summary.qvalues, jnp.inf), -summary.visit_counts
             best = jnp.lexsort(ranks if self.backup == "mean" else ranks[::-1])[:, :1]
-            broken |= ~jnp.isfinite(tree.raw_values).all(1) & ~walk.finished[:, 0]
-            return _follow(decoding, walk, children.select(best)), broken, number + 1
+            failed |= ~jnp.isfinite(tree.raw_values).all(1) & ~beams.finished[:, 0]
+            return _follow(decoding, beams, children.select(best)), failed, number + 1
 
         start = decoding.start(1), jnp.zeros(len(decoding.prompts), bool), jnp.int32(0)
-        walk, broken, _ = while_loop(lambda state: ~state[0].finished.all(), move, start)
-        return spoil((walk.bare(), decoding.scores(walk)), broken)
+        beams, failed, _ = while_loop(lambda state: ~state[0].finished.all(), move, start)
+        return _mark_failed((beams.bare(), decoding.scores(beams)), failed)
 
-    def _search(self, decoding: Decoding, walk: Continuations, key: jax.Array) -> tuple[mctx.Tree, Continuations]:
-        """The tree below one sequence per prompt, and the root's children."""
+    def _search(self, decoding: Decoding, beams: Continuations, key: jax.Array) -> tuple[mctx.Tree, Continuations]:
+        """Grows the tree below one sequence per prompt, and returns it with the root's children."""
 
-        def node(walk: Continuations, key: jax.Array) -> tuple[dict[str, jax.Array], Any]:
+        def node(beams: Continuations, key: jax.Array) -> tuple[dict[str, jax.Array], Any]:
             # Randomness comes from each prompt's own key, so that the rest of the batch does not matter.
             keys = jax.vmap(jax.random.fold_in, (0, None))(decoding.keys, jax.random.bits(key, dtype=jnp.uint32))
-            parent = walk._replace(tails=()) if self.block == 1 and decoding.guide is None else walk
+            parent = beams._replace(tails=()) if self.block == 1 and decoding.guide is None else beams
             children = decoding.sample(parent.repeat(self.actions), fold_each(keys, self.actions), self.block).bare()
-            outputs = {"prior_logits": _count_prior(children), "value": decoding.values(walk).sum(-1)[:, 0]}
-            return outputs, (walk, children)
+            outputs = {"prior_logits": _count_prior(children), "value": decoding.values(beams).sum(-1)[:, 0]}
+            return outputs, (beams, children)
 
         def expand(_: None, key: jax.Array, action: jax.Array, embedding: Any) -> tuple[mctx.RecurrentFnOutput, Any]:
             # A finished node is its own only child, so its value passes up unchanged.
@@ -234,7 +237,7 @@ class MCTS:
         def select(_: jax.Array, tree: mctx.Tree, index: jax.Array, depth: Any = 0) -> jax.Array:
             return mctx.muzero_action_selection(key, tree, index, depth, pb_c_init=self.exploration)
 
-        outputs, embedding = node(walk, key)
+        outputs, embedding = node(beams, key)
         tree = mctx.search(
             None,
             key,
@@ -265,7 +268,7 @@ def _loop_with_maxima(lower: int, upper: int, simulate: Any, state: Any) -> Any:
 
 
 def _count_prior(children: Continuations) -> jax.Array:
-    """`[B, K]` logits. The first of equal continuations gets their count, and the others, like dead ends, get none."""
+    """Returns `[B, K]` prior logits. The first of equal continuations counts for all, and a dead end for none."""
     same = (children.tokens[:, :, None] == children.tokens[:, None]).all(-1)
     same &= children.lengths[:, :, None] == children.lengths[:, None]
     alive = jnp.isfinite(children.logp).all(-1)
@@ -273,24 +276,22 @@ def _count_prior(children: Continuations) -> jax.Array:
     return jnp.log(jnp.where(counts, same.sum(-1), 0).astype(jnp.float32))
 
 
-def _follow(decoding: Decoding, walk: Continuations, child: Continuations) -> Continuations:
-    """Has the models read the tokens by which `child` is longer."""
+def _follow(decoding: Decoding, beams: Continuations, child: Continuations) -> Continuations:
+    """Feeds the models the tokens by which `child` is longer than `beams`."""
 
-    def step(walk: Continuations) -> Continuations:
-        token, logp = (jnp.take_along_axis(x, walk.lengths[..., None], -1, mode="clip")[..., 0] for x in child[:2])
-        return decoding.append(walk, token, logp, walk.lengths < child.lengths)
+    def step(beams: Continuations) -> Continuations:
+        token, logp = (jnp.take_along_axis(x, beams.lengths[..., None], -1, mode="clip")[..., 0] for x in child[:2])
+        return decoding.append(beams, token, logp, beams.lengths < child.lengths)
 
-    return while_loop(lambda walk: (walk.lengths < child.lengths).any(), step, walk)
+    return while_loop(lambda beams: (beams.lengths < child.lengths).any(), step, beams)
 
 
 Search = BestOfN | Beam | ValueBeam | MCTS
-# Scores responses on the host, from the index of each one's prompt and its tokens: `[responses, objectives]`.
-Reward = Callable[[Sequence[int], Sequence[tuple[int, ...]]], np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Program:
-    """Everything that shapes a compiled search."""
+class _SearchSpec:
+    """The static arguments of a compiled search."""
 
     decoders: tuple[Decoder, ...]
     mesh: Mesh
@@ -314,7 +315,7 @@ class _Uncached:
 
 
 def without_trace_cache(x: Any) -> Any:
-    """A guide or a critic in a form that is compiled again if it holds a user's code."""
+    """Wraps a guide or a critic that holds a user's code, so that it is traced and compiled again."""
     is_ours = x is None or isinstance(x, Model) or type(x) in (VAS, ILQL, DeAL, RMOD, Mixture)
     return x if is_ours else _Uncached(x)
 
@@ -336,57 +337,56 @@ class Searcher:
         stop_ids: tuple[int, ...],
         has_reward: bool,
     ) -> None:
-        kept = {BestOfN: "n", Beam: "width", ValueBeam: "width"}.get(type(search))
-        if search and samples > (most := getattr(search, kept) if kept else 1):
+        most = search.n if isinstance(search, BestOfN) else getattr(search, "width", 1)
+        if search and samples > most:
             raise UserError(f"samples={samples} is more than the {most} that this search keeps.")
-        check_for_search(search, critics, has_reward)
+        _check_critics(search, critics, has_reward)
         guidance, models = Guidance.of(policy, guide, critics, has_reward)
         decoders = tuple(x.decoder for x in models)
-        self._program = _Program(decoders, policy.mesh, search, guidance, samples, max_new_tokens, stop_ids)
+        self._spec = _SearchSpec(decoders, policy.mesh, search, guidance, samples, max_new_tokens, stop_ids)
         self._params = Deduplicated.of(tuple(model.params for model in models))
         self._settings = settings
         self._shape = round_up(shape[0], row_shards(policy.mesh)), shape[1]
-        self._step_ends = _tokens_with(policy, text) if (text := getattr(search, "separator", None)) else None
+        separator = getattr(search, "separator", None)
+        self._step_ends = _tokens_with(policy, separator) if separator else None
 
     def __call__(
         self, prompts: Sequence[Sequence[int]], key: jax.Array, first: int, reward: Reward | None
     ) -> tuple[list[list[Sample]], np.ndarray]:
-        """Each prompt's sequences, which may be fewer than `samples`, and their `[B, samples]` scores.
+        """Returns each prompt's sequences, which may be fewer than `samples`, and their `[B, samples]` scores.
 
         A prompt's randomness comes from `key` and its index, counted from `first`.
         """
-        program = self._program
-        run: Any = functools.partial(_run, rewards=_on_host(reward)) if reward else _jitted_run
-        walk, scores = fetch(
-            run(program, self._params, self._settings, *self._pad(prompts, first), key, self._step_ends)
-        )
-        walk, scores = jax.tree.map(lambda x: x[: len(prompts), : program.samples], (walk, scores))
+        spec = self._spec
+        run: Any = functools.partial(_run_search, rewards=_reward_on_host(reward)) if reward else _jitted_run_search
+        beams, scores = fetch(run(spec, self._params, self._settings, *self._pad(prompts, first), key, self._step_ends))
+        beams, scores = jax.tree.map(lambda x: x[: len(prompts), : spec.samples], (beams, scores))
         found = scores != -np.inf
-        if not (found[:, 0].all() and np.isfinite(walk.logp[found]).all() and np.isfinite(scores[found]).all()):
+        if not (found[:, 0].all() and np.isfinite(beams.logp[found]).all() and np.isfinite(scores[found]).all()):
             raise UserError(
                 "Decoding reached a dead end: the guide allowed no token, a logit or value was not finite, "
                 "or aggregate=product met a negative value."
             )
 
         def sample(b: int, n: int) -> Sample:
-            length, reason = walk.lengths[b, n], "token" if walk.stopped[b, n] else "length"
-            return Sample(walk.tokens[b, n, :length], walk.logp[b, n, :length], reason)
+            length, reason = beams.lengths[b, n], "token" if beams.stopped[b, n] else "length"
+            return Sample(beams.tokens[b, n, :length], beams.logp[b, n, :length], reason)
 
         return [[sample(b, n) for n in range(own.sum())] for b, own in enumerate(found)], scores
 
     def _pad(self, prompts: Sequence[Sequence[int]], first: int) -> list[jax.Array]:
-        """The padded prompts, their lengths and their indices, on the mesh."""
+        """Puts the padded prompts, their lengths and their indices on the mesh."""
         padded = np.zeros(self._shape, np.int32)
         lengths = np.zeros(len(padded), np.int32)
         for b, prompt in enumerate(prompts):
             padded[b, : len(prompt)] = prompt
             lengths[b] = len(prompt)
         indices = first + np.arange(len(padded), dtype=np.int32)
-        return place([padded, lengths, indices], sharding(self._program.mesh, lengths.shape, ("rows",)))
+        return place([padded, lengths, indices], sharding(self._spec.mesh, lengths.shape, ("rows",)))
 
 
-def _run(
-    program: _Program,
+def _run_search(
+    spec: _SearchSpec,
     params: Deduplicated,  # Of each model. With LoRA they share a base.
     settings: DrawSettings,
     prompts: jax.Array,
@@ -397,34 +397,34 @@ def _run(
     rewards: Any = None,
 ) -> tuple[Continuations, jax.Array]:
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, indices)
-    pairs = zip(program.decoders, params.tree, strict=True)
-    models = tuple(prefill_prompts(decoder, program.mesh, own, prompts, lengths) for decoder, own in pairs)
+    pairs = zip(spec.decoders, params.tree, strict=True)
+    models = tuple(prefill_prompts(decoder, spec.mesh, own, prompts, lengths) for decoder, own in pairs)
     decoding = Decoding(
         models,
         prompts,
         keys,
         settings,
-        program.max_new_tokens,
-        program.stop_ids,
-        program.guidance,
+        spec.max_new_tokens,
+        spec.stop_ids,
+        spec.guidance,
         rewards,
         step_ends=step_ends,
     )
-    if program.search is not None:
-        return program.search._run(decoding)
-    walk = decoding.sample(decoding.start(program.samples), fold_each(keys, program.samples), program.max_new_tokens)
-    return walk.bare(), jnp.zeros(walk.lengths.shape)
+    if spec.search is not None:
+        return spec.search._run(decoding)
+    beams = decoding.sample(decoding.start(spec.samples), fold_each(keys, spec.samples), spec.max_new_tokens)
+    return beams.bare(), jnp.zeros(beams.lengths.shape)
 
 
-_jitted_run = functools.partial(jax.jit, static_argnums=0)(_run)
+_jitted_run_search = functools.partial(jax.jit, static_argnums=0)(_run_search)
 
 
-def _on_host(reward: Reward) -> Callable[[Continuations, jax.Array], jax.Array]:
-    """Scores each distinct sequence of a batch once."""
+def _reward_on_host(reward: Reward) -> Callable[[Continuations, jax.Array], jax.Array]:
+    """Wraps a reward so that it scores sequences from the devices, and each distinct one only once."""
     known: dict[tuple[int, tuple[int, ...]], np.ndarray] = {}
 
-    def score(walk: Continuations, where: jax.Array) -> jax.Array:
-        tokens, lengths, wanted = fetch((walk.tokens, walk.lengths, where & (walk.lengths > 0)))
+    def score(beams: Continuations, where: jax.Array) -> jax.Array:
+        tokens, lengths, wanted = fetch((beams.tokens, beams.lengths, where & (beams.lengths > 0)))
         places = {(b, n): (b, tuple(tokens[b, n, : lengths[b, n]].tolist())) for b, n in np.argwhere(wanted).tolist()}
         if new := [x for x in dict.fromkeys(places.values()) if x not in known]:
             known.update(zip(new, reward(*zip(*new, strict=True)), strict=True))
@@ -444,20 +444,16 @@ def _tokens_with(policy: Model, text: str) -> np.ndarray:
     return found
 
 
-def check_for_search(search: Any, critics: Sequence[Any], has_reward: bool) -> None:
-    """Refuses a value head by which the search cannot rank."""
+def _check_critics(search: Any, critics: Sequence[Any], has_reward: bool) -> None:
+    """Refuses a critic whose value head was not trained for the states that the search ranks."""
     if search is None or isinstance(search, Beam) or (isinstance(search, BestOfN) and has_reward):
         return
-    name = type(search).__name__
-    states = (
-        []
-        if isinstance(search, BestOfN)
-        else [HeadInfo.STEPS if getattr(search, "separator", None) else HeadInfo.PREFIXES]
-    )
-    for meaning in head_meanings(critics, ["value"]):
-        if objection := why_values_unusable(name, meaning, states, has_reward):
-            raise UserError(objection)
-        if isinstance(search, ValueBeam) and search.aggregate == "product" and meaning.units == HeadInfo.LOG_ODDS:
+    unfinished = HeadInfo.STEPS if getattr(search, "separator", None) else HeadInfo.PREFIXES
+    states = [] if isinstance(search, BestOfN) else [unfinished]
+    for head in head_meanings(critics, ["value"]):
+        if reason := why_values_unusable(type(search).__name__, head, states, has_reward):
+            raise UserError(reason)
+        if isinstance(search, ValueBeam) and search.aggregate == "product" and head.units == HeadInfo.LOG_ODDS:
             raise UserError(
-                f"{describe_head(meaning)} gives log-odds, whose product means nothing. Use aggregate=min or last."
+                f"{describe_head(head)} gives log-odds, whose product means nothing. Use aggregate=min or last."
             )

@@ -1,6 +1,5 @@
 import asyncio
 import concurrent.futures
-import faulthandler
 import sqlite3
 import subprocess
 import sys
@@ -9,7 +8,7 @@ import threading
 import numpy as np
 import pytest
 
-from jaxrl_lm import UserError, timeouts
+from jaxrl_lm import UserError
 from jaxrl_lm.envs import EnvFactory, ResetArgs, _environment, open_workers
 from tests.envs.games import scripted
 from tests.helpers import ROOT
@@ -168,22 +167,12 @@ def test_a_failure_in_close_is_named_unless_another_came_first():
         step_all(type("Game", (scripted(None),), {"close": fail}))
 
 
-def test_the_last_resort_follows_the_earliest_of_overlapping_deadlines(monkeypatch):
-    timer = []
-    monkeypatch.setattr(faulthandler, "dump_traceback_later", lambda seconds, **_: timer.append(round(seconds, -2)))
-    monkeypatch.setattr(faulthandler, "cancel_dump_traceback_later", lambda: timer.append(None))
-    watchdog = timeouts.Watchdog()
-    for ticket in [watchdog.start(seconds) for seconds in (2000, 1000, 3000)]:
-        watchdog.stop(ticket)
-    assert timer == [2000, 1000, 3000, None]
-
-
 LOCKED = """
 import asyncio, re
 from jaxrl_lm import timeouts
 from jaxrl_lm.envs._environment import EnvFactory, EnvWorker, ResetArgs
 
-timeouts.GRACE = 1
+timeouts._LAST_RESORT_SECONDS = 1
 maker = EnvFactory(lambda: re.match("(a+)+b", "a" * 99), "game", 1)
 asyncio.run(EnvWorker(maker, ResetArgs(0, {}), print).reset())
 """

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jaxrl_lm import UserError
 from jaxrl_lm.envs import Arithmetic, Renderer, Tools, calculator
 from jaxrl_lm.envs._environment import as_reset_result
-from jaxrl_lm.envs._tools import MARKS
+from jaxrl_lm.envs._tools import CALL_TAGS
 from jaxrl_lm.models import TOOL_CALL_FORMAT, Tokenizer
 from tests import tiny
 from tests.helpers import SMOLLM2
@@ -136,7 +136,9 @@ def test_the_formats_of_other_templates_are_read(action, results):
     assert [x["content"] for x in started()[0].step(action)[0]] == results
 
 
-@given(st.lists(st.sampled_from([*sorted(MARKS), "repeat", "<parameter=", "text", *'>{}[]():,"=\n\0 '])).map("".join))
+@given(
+    st.lists(st.sampled_from([*sorted(CALL_TAGS), "repeat", "<parameter=", "text", *'>{}[]():,"=\n\0 '])).map("".join)
+)
 def test_any_text_is_an_answer_or_gets_results(action):
     messages, _, terminated, _, _ = started()[0].step(action)
     assert terminated != bool(messages)

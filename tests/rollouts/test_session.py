@@ -1,6 +1,7 @@
 """Programs give the same results however they are scheduled, and a slow one holds up no other."""
 
 import asyncio
+import concurrent.futures
 import logging
 import random
 import signal
@@ -11,6 +12,8 @@ import numpy as np
 import pytest
 
 import jaxrl_lm
+from jaxrl_lm.rollouts import Program, RolloutInputs, RolloutSettings, Row, SampleDefaults
+from jaxrl_lm.rollouts._session import Session
 from tests.helpers import vowels
 from tests.judges.bench import write_classifier
 
@@ -134,6 +137,34 @@ def test_a_library_that_starts_tasks_now_and_then_shifts_no_samples(run):
         return await asyncio.gather(lm.sample(row.prompt), lm.sample(row.prompt))
 
     assert run(program, reconnects=False) == run(program, reconnects=True)
+
+
+def test_later_keys_do_not_depend_on_which_host_ran_an_inner_program(model, monkeypatch):
+    async def inner(row):
+        return []
+
+    async def draw(rows, lm, rng):
+        lm.log("drawn", rng.random())
+        return []
+
+    async def outer(rows, lm, *, program):
+        await lm.run(program, rows)
+        return await asyncio.create_task(lm.run(draw, rows))
+
+    def drawn(hosts):
+        program = Program(outer, {"program": Program(inner)})
+        inputs = RolloutInputs({"policy": model}, jax.random.key(0), SampleDefaults())
+        session = Session(program, RolloutSettings(max_length=16, sequences=1), inputs)
+        session._hosts = hosts
+        return session.run([Row(i + 1, i, "Hi", {}) for i in range(4)], list, True).log.summary()["drawn"]
+
+    def answered_by_another_host(session, kind, topic, payload):
+        future = concurrent.futures.Future()
+        future.set_result([])
+        return future
+
+    monkeypatch.setattr(Session, "_send", answered_by_another_host)
+    assert drawn(hosts=2) == drawn(hosts=1)
 
 
 def test_it_runs_where_an_event_loop_is_running_already(run):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import jaxrl_lm
 from jaxrl_lm.hosts import encode
 from jaxrl_lm.rollouts import from_bytes, make_role_tokenizers, to_bytes
-from jaxrl_lm.rollouts._state import Change, Draft, merge
+from jaxrl_lm.rollouts._state import Change, StateOverlay, merge_changes
 
 
 def count(state, row):
@@ -84,17 +84,17 @@ def canonical(x):
 
 
 def side_by_side(state, rows):
-    drafts = []
+    overlays = []
     for number, edits in enumerate(rows):
-        draft = Draft(state)
+        overlay = StateOverlay(state)
         for edit in edits:
-            edit(draft, number)
-        drafts.append((number, [Change(*x) for x in from_bytes(to_bytes(list(draft.changes())), {})]))
-    return merge(state, drafts)
+            edit(overlay, number)
+        overlays.append((number, [Change(*x) for x in from_bytes(to_bytes(list(overlay.changes())), {})]))
+    return merge_changes(state, overlays)
 
 
 @given(st.lists(st.lists(st.lists(st.sampled_from(EDITS), max_size=4), max_size=4), max_size=4))
-def test_merged_drafts_equal_the_rows_in_turn_and_leave_the_old_state_alone(steps):
+def test_merged_overlays_equal_the_rows_in_turn_and_leave_the_old_state_alone(steps):
     state, expected = {}, {}
     for rows in steps:
         before, old = copy.deepcopy(state), state
@@ -138,21 +138,21 @@ def test_rows_and_episodes_come_back_from_bytes_whole(run, model):
 
 
 def test_adding_to_a_long_list_sends_only_what_is_new():
-    draft = Draft({"log": [{"n": i} for i in range(1000)], "other": 1})
-    draft["log"].append("new")
-    assert list(draft.changes()) == [Change(("log",), "add", ["new"])]
+    overlay = StateOverlay({"log": [{"n": i} for i in range(1000)], "other": 1})
+    overlay["log"].append("new")
+    assert list(overlay.changes()) == [Change(("log",), "add", ["new"])]
 
 
 def test_a_row_that_keeps_to_its_own_entry_takes_no_others():
-    draft = Draft({i: i for i in range(1000)})
-    draft[500] += 1
-    del draft[0], draft[7]
-    assert (len(draft), 3 in draft, 7 in draft, draft.get(0)) == (998, True, False, None)
-    assert dict.__len__(draft) <= 2
+    overlay = StateOverlay({i: i for i in range(1000)})
+    overlay[500] += 1
+    del overlay[0], overlay[7]
+    assert (len(overlay), 3 in overlay, 7 in overlay, overlay.get(0)) == (998, True, False, None)
+    assert dict.__len__(overlay) <= 2
 
 
 @given(st.sets(st.sampled_from("abcd")), st.lists(st.tuples(st.sampled_from("abcdef"), st.booleans()), max_size=6))
-def test_a_draft_reads_as_the_dictionary_that_it_stands_for(keys, edits):
+def test_an_overlay_reads_as_the_dictionary_that_it_stands_for(keys, edits):
     def edited(state):
         for key, is_set in edits:
             state.update({key: 1}) if is_set else state.pop(key, None)
@@ -163,7 +163,7 @@ def test_a_draft_reads_as_the_dictionary_that_it_stands_for(keys, edits):
     readers = [len, bool, list, repr, json.dumps, dict, to_bytes, copy.deepcopy]
     readers += [lambda x: expected == x, lambda x: x | {}, lambda x: {**x}, lambda x: [*reversed(x)]]
     for read in readers:
-        assert read(edited(Draft(base))) == read(expected)
+        assert read(edited(StateOverlay(base))) == read(expected)
 
 
 def test_an_episode_that_was_stored_with_tuples_still_opens(model):

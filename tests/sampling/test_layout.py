@@ -11,7 +11,7 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm.models import cast_matrices
 from jaxrl_lm.rollouts import RolloutSettings
-from jaxrl_lm.rollouts._services import Models
+from jaxrl_lm.rollouts._services import ModelService
 from jaxrl_lm.runtime import describe_model, shardings_of, with_shardings
 from jaxrl_lm.sampling import _layout, _sizes, _weights, choose_layout
 from tests import tiny
@@ -88,7 +88,7 @@ def test_a_second_role_takes_its_memory_from_the_first_and_closing_frees_both(ll
     def sample(memory):
         settings = RolloutSettings(max_length=tiny.CONTEXT, sequences=3, stop_ids=(2, 3, 4, 5), engine_memory=memory)
         names = mock.Mock(find=lambda x: x)
-        models, done, before = Models(settings, mock.Mock(models={"a": model, "b": model}), names), {}, live()
+        models, done, before = ModelService(settings, mock.Mock(models={"a": model, "b": model}), names), {}, live()
         for role in "ab":
             request = {"context": [7] * 20, "key": (0, 0), "count": 3, "max_new_tokens": 60, "allowed": range(6, 99)}
             models.submit(role, (role, None, (), None), request, True)
