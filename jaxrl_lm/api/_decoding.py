@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from jaxrl_lm.api._arguments import check
 from jaxrl_lm.api._raters import as_list, check_plan, load_critics
 from jaxrl_lm.config import COUNT, IDS, LENGTH, NATURAL, NOT_NEGATIVE, Kind, is_number
-from jaxrl_lm.data import Example, Row, Table, encode, read_table
+from jaxrl_lm.data import DataRow, Example, Table, encode, read_table
 from jaxrl_lm.errors import UserError, say
 from jaxrl_lm.runtime import Model, check_context, check_stop_ids, on_cpu, power_of_two, round_up
 from jaxrl_lm.sampling import DrawSettings, Engine, Request, Sample, check_allowed
@@ -28,7 +28,7 @@ _KEY = Kind("one JAX random key, as jax.random.key(0) gives", lambda x: _is_key(
 BATCH_SIZE = 16
 _SHORTEST_LIMIT = 256  # Engines are compiled for limits that are powers of two, from this one on.
 # From a batch's rows, the place of each response's row and the responses' tokens, to `[responses, objectives]`.
-Rate = Callable[[Sequence[Row], Sequence[int], Sequence[Sequence[int]]], np.ndarray]
+Rate = Callable[[Sequence[DataRow], Sequence[int], Sequence[Sequence[int]]], np.ndarray]
 
 
 class Decoded(NamedTuple):

@@ -24,7 +24,7 @@ from jaxrl_lm.api._raters import as_list, load_rewards, score_tokens
 from jaxrl_lm.api._summary import mark_correct, summarize
 from jaxrl_lm.api._trials import Runner, rate_by
 from jaxrl_lm.config import COUNT, Kind, is_number, template_variables
-from jaxrl_lm.data import Data, Table, settle_chat
+from jaxrl_lm.data import Data, Table, resolve_chat
 from jaxrl_lm.errors import UserError, say
 from jaxrl_lm.files import to_json, write_atomically
 from jaxrl_lm.hosts import on_leader
@@ -120,7 +120,7 @@ def evaluate(
     variables = (template_variables(past.config.data) if past else {}) | dict(chat_template_kwargs or {})
     policy = dataclasses.replace(policy, tokenizer=policy.tokenizer.with_template_defaults(variables))
     if not config.env.fn:
-        settle_chat(chat, [table], policy.tokenizer.has_template)
+        resolve_chat(chat, [table], policy.tokenizer.has_template)
     how = with_room_to_answer(how, past, decoding, policy, config)
     [grader] = build_graders(config.reward, policy, check_stop_ids(policy, how.stop_ids), [table])
     if grader.pairwise:

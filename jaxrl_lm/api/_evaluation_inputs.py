@@ -122,10 +122,10 @@ def writable(out: str | os.PathLike[str] | None, table: Table) -> Path | None:
     path = as_path(out)
     if is_remote(path):
         check_bucket(path)
-        if str(path) in (part.name for part in table.parts):
+        if str(path) in (part.name for part in table.sources):
             raise UserError(f"The samples cannot be written to {out}, which is the data. Name a new file.")
         return path
-    if path.is_dir() or path.resolve() in (Path(part.name).expanduser().resolve() for part in table.parts):
+    if path.is_dir() or path.resolve() in (Path(part.name).expanduser().resolve() for part in table.sources):
         raise UserError(f"The samples cannot be written to {out}, which is a folder or the data. Name a new file.")
     path.parent.mkdir(parents=True, exist_ok=True)
     if not os.access(path.parent, os.W_OK):

@@ -14,7 +14,7 @@ from jaxrl_lm.api._arguments import advising_on_memory, on_all_hosts
 from jaxrl_lm.api._decoding import DecodingOptions, read_prompts
 from jaxrl_lm.api._loading import ModelLike, as_model
 from jaxrl_lm.api._raters import as_list, load_rewards, score_tokens
-from jaxrl_lm.data import Example, Table, settle_chat
+from jaxrl_lm.data import Example, Table, resolve_chat
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models import Text
 from jaxrl_lm.runtime import Model, TrajectoryGroup, check_stop_ids
@@ -107,7 +107,7 @@ def generate(
     if ids:
         examples = _examples_of_ids(ids, table, model, decoding.room(model))
     else:
-        settle_chat(chat, [table], model.tokenizer.has_template)
+        resolve_chat(chat, [table], model.tokenizer.has_template)
         count, tokenizer = len(table.rows), model.tokenizer.with_template_defaults(chat_template_kwargs)
         examples = decoding.encode(table, dataclasses.replace(model, tokenizer=tokenizer))
         if len(examples) < count:  # The results would not line up with the prompts.

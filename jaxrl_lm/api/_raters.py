@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxrl_lm.api._loading import as_model
 from jaxrl_lm.config import function_name, load_function
-from jaxrl_lm.data import Row, Table
+from jaxrl_lm.data import DataRow, Table
 from jaxrl_lm.errors import UserError, say
 from jaxrl_lm.judges import RewardFunction
 from jaxrl_lm.models import Tokenizer
@@ -78,7 +78,7 @@ def score_tokens(
     judges: Sequence[RewardFunction],
     tokenizer: Tokenizer,
     stop_ids: Sequence[int],
-    rows: Sequence[Row],
+    rows: Sequence[DataRow],
     places: Sequence[int],
     tokens: Sequence[Sequence[int]],
 ) -> np.ndarray:

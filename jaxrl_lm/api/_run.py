@@ -23,7 +23,7 @@ from jaxrl_lm.config import (
     load_function,
     resolve,
 )
-from jaxrl_lm.data import Table, encode, settle_chat
+from jaxrl_lm.data import Table, encode, resolve_chat
 from jaxrl_lm.errors import UserError, say
 from jaxrl_lm.judges import Grader
 from jaxrl_lm.models import Text
@@ -95,7 +95,7 @@ def run(
     table = read_prompts(data, options.columns, options.chat)
     models = _load_roles(as_model(model, max_length=options.max_length), roles or {})
     policy = models[POLICY]
-    settle_chat(options.chat, [table], policy.tokenizer.has_template)
+    resolve_chat(options.chat, [table], policy.tokenizer.has_template)
     max_length = check_context(policy, options.max_length, default=max(1024, 2 * options.max_new_tokens))
     rows, stop_ids = _encode_rows(table, policy, max_length, options), check_stop_ids(policy, options.stop_ids)
     settings = RolloutSettings(

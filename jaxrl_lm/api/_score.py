@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 from jaxrl_lm.api._arguments import advising_on_memory, check, on_all_hosts
 from jaxrl_lm.api._loading import ModelLike, as_model
 from jaxrl_lm.config import LENGTH, POSITIVE
-from jaxrl_lm.data import Data, Example, encode, read_table, settle_chat
+from jaxrl_lm.data import Data, Example, encode, read_table, resolve_chat
 from jaxrl_lm.errors import UserError, say
 from jaxrl_lm.files import as_path, write_atomically
 from jaxrl_lm.hosts import on_leader
@@ -67,7 +67,7 @@ def score(
     max_length = check_context(policy, max_length, default=shortest_context)
     if reference is not None:
         check_same_tokens(policy, models["ref_logp"], max_length, "The reference")
-    settle_chat(chat, [table], policy.tokenizer.has_template)
+    resolve_chat(chat, [table], policy.tokenizer.has_template)
     examples = encode(table, policy.tokenizer.with_template_defaults(chat_template_kwargs), max_length)
     say(table.summary())
 

@@ -185,7 +185,7 @@ class Runner:
         return verdict
 
 
-def as_row(row: data.Row, prompt_ids: Sequence[int] = ()) -> Row:
+def as_row(row: data.DataRow, prompt_ids: Sequence[int] = ()) -> Row:
     """A row of a table as programs get it."""
     return Row(row.number, row.number - 1, row.prompt, row.columns, tuple(prompt_ids))
 
@@ -200,7 +200,7 @@ async def _log_ratios(lm: LM, episodes: Sequence[Episode], reference: Model) -> 
 
 
 def rate_by(
-    grader: Grader, rows: Sequence[data.Row], places: Sequence[int], tokens: Sequence[Sequence[int]]
+    grader: Grader, rows: Sequence[data.DataRow], places: Sequence[int], tokens: Sequence[Sequence[int]]
 ) -> np.ndarray:
     """The grader's totals, as a search takes them, for responses to the rows at `places`."""
     decode = functools.partial(grader.tokenizer.decode, stop_ids=grader.stop_ids)

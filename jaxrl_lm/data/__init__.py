@@ -1,27 +1,40 @@
-"""From files to rows, and from rows to token ids. Internal: the public entry is `jaxrl_lm.inspect`."""
+"""Reads data sets into rows, and tokenises rows into examples. Users reach it through `jaxrl_lm.inspect`.
 
-from jaxrl_lm.data._chat_prompts import settle_chat
-from jaxrl_lm.data._dialects import QUESTIONS, TRANSCRIPTS
+`read_table` (`_reading`) takes each record from a file or a hub (`_sources`, `_csv`), converts other tools' keys to
+the standard ones (`_schemas`), splits it into a prompt and responses (`_layouts`) and collects a `Table` (`_table`).
+`encode` (`_examples`) tokenises and truncates the rows, and `_order` decides which of them each batch gets.
+`_records` defines the keys, limits and value parsers that all these share.
+"""
+
 from jaxrl_lm.data._examples import (
-    Encoder,
     Example,
+    RowEncoder,
     Tokenize,
+    add_targets,
     check_last_turn,
     cut_episode,
     cut_prompt,
     encode,
+    encode_steps,
+    is_template,
     prompt_room,
     prompt_to_sample,
+    turn_ends,
 )
-from jaxrl_lm.data._files import find_files
-from jaxrl_lm.data._keys import TEMPLATE_FIELDS, how_to_set_aside, spelling
-from jaxrl_lm.data._messages import as_text, show, template_kwargs, tokenizer_for
-from jaxrl_lm.data._mismatched import other_responses
-from jaxrl_lm.data._order import Order, digest, fingerprint, hold_out
-from jaxrl_lm.data._rows import Data, read_table
-from jaxrl_lm.data._scores import as_number, is_finite
-from jaxrl_lm.data._store import select
-from jaxrl_lm.data._stream import Stream
-from jaxrl_lm.data._table import Row, Table
-from jaxrl_lm.data._targets import add_targets, is_template
-from jaxrl_lm.data._turns import SEPARATOR, STEPS, encode_steps, turn_ends
+from jaxrl_lm.data._layouts import STEP_SEPARATOR, STEPS
+from jaxrl_lm.data._order import Order, StreamedExamples, digest, fingerprint, hold_out, other_responses
+from jaxrl_lm.data._reading import read_table, resolve_chat
+from jaxrl_lm.data._records import (
+    TEMPLATE_FIELDS,
+    as_number,
+    how_to_set_aside,
+    is_finite,
+    normalize_key,
+    parse_text,
+    short_repr,
+    template_kwargs,
+    tokenizer_for,
+)
+from jaxrl_lm.data._schemas import has_literal_text
+from jaxrl_lm.data._sources import Data, find_files
+from jaxrl_lm.data._table import DataRow, Table, select

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxrl_lm.data import as_text, show
+from jaxrl_lm.data import parse_text, short_repr
 from jaxrl_lm.errors import UserError, describe_failure
 from jaxrl_lm.models import Text, Tools
 from jaxrl_lm.timeouts import Deadline, abandon_hung_code, run_on_loop
@@ -92,7 +92,7 @@ def as_reset_result(result: Any) -> ResetResult:
     observation, info = _unpack(result, "observation", "info")
     tools = info.get("tools")
     if tools is not None and not (isinstance(tools, list) and all(isinstance(x, dict) for x in tools)):
-        raise ValueError(f"info['tools'] must be a list of JSON schemas, not {show(tools)}")
+        raise ValueError(f"info['tools'] must be a list of JSON schemas, not {short_repr(tools)}")
     return ResetResult(_as_observation(observation), tools or None, bool(info.get("runs_calls")))
 
 
@@ -101,7 +101,7 @@ def _as_step_result(result: Any) -> StepResult:
     reward = _as_reward(reward)
     for name, flag in (("terminated", terminated), ("truncated", truncated)):
         if not isinstance(flag, bool | np.bool_):
-            raise ValueError(f"{name} must be True or False, not {show(flag)}")
+            raise ValueError(f"{name} must be True or False, not {short_repr(flag)}")
     is_absent = observation is None or (isinstance(observation, list) and not observation)
     observation = "" if terminated and is_absent else _as_observation(observation)
     return StepResult(observation, reward, bool(terminated), bool(truncated), dict(info))
@@ -109,7 +109,7 @@ def _as_step_result(result: Any) -> StepResult:
 
 def _as_reward(reward: Any) -> float:
     if not _is_finite_number(reward) or abs(reward) > float(np.finfo(np.float32).max):
-        raise ValueError(f"the reward must be a finite number, not {show(reward)}")
+        raise ValueError(f"the reward must be a finite number, not {short_repr(reward)}")
     return float(reward)
 
 
@@ -119,7 +119,7 @@ def _is_finite_number(x: Any) -> bool:
 
 
 def _as_observation(value: Any) -> Text:
-    observation = as_text(value, "observation")
+    observation = parse_text(value, "observation")
     for text in [observation] if isinstance(observation, str) else [x["content"] for x in observation]:
         text.encode()  # Half of a surrogate pair is no text to a tokenizer.
     return observation
@@ -127,9 +127,9 @@ def _as_observation(value: Any) -> Text:
 
 def _unpack(result: Any, *names: str) -> Any:
     if not isinstance(result, tuple | list) or len(result) != len(names):
-        raise ValueError(f"it must return ({', '.join(names)}), not {show(result)}")
+        raise ValueError(f"it must return ({', '.join(names)}), not {short_repr(result)}")
     if not isinstance(result[-1], Mapping):
-        raise ValueError(f"info must be a dictionary, not {show(result[-1])}")
+        raise ValueError(f"info must be a dictionary, not {short_repr(result[-1])}")
     return result
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl_lm.answers import after_reasoning
-from jaxrl_lm.data import show
+from jaxrl_lm.data import short_repr
 from jaxrl_lm.envs._environment import TruncatedText, await_if_needed
 from jaxrl_lm.errors import UserError, summarize
 from jaxrl_lm.models import TOOL_CALL_FORMAT, Messages, Text, import_transformers
@@ -66,10 +66,10 @@ class Tools:
 
     def __init__(self, tools: Sequence[Callable[..., Any]], *, max_calls: int = 8, max_characters: int = 2000) -> None:
         if not isinstance(tools, list | tuple):
-            raise UserError(f"tools must be a list of functions, not {show(tools)}.")
+            raise UserError(f"tools must be a list of functions, not {short_repr(tools)}.")
         for name, limit in {"max_calls": max_calls, "max_characters": max_characters}.items():
             if not isinstance(limit, numbers.Real) or limit < 0:
-                raise UserError(f"{name} must be a number that is not negative, not {show(limit)}.")
+                raise UserError(f"{name} must be a number that is not negative, not {short_repr(limit)}.")
         self._schemas = [_schema(tool) for tool in tools]
         self._tools = {x["function"]["name"]: (tool, x) for tool, x in zip(tools, self._schemas, strict=True)}
         if len(self._tools) < len(tools):
@@ -134,7 +134,9 @@ class Tools:
         if name is None:
             raise _MalformedCall(f"write a call as {TOOL_CALL_FORMAT}")
         if name not in self._tools:
-            raise _MalformedCall(f"there is no tool {show(name)}. The tools are: {', '.join(self._tools) or 'none'}.")
+            raise _MalformedCall(
+                f"there is no tool {short_repr(name)}. The tools are: {', '.join(self._tools) or 'none'}."
+            )
         tool, schema = self._tools[name]
         declared = schema["function"]["parameters"]
         known = declared["properties"]
@@ -155,7 +157,7 @@ class _MalformedCall(Exception):
 
 def _schema(tool: Any) -> dict[str, Any]:
     if not inspect.isroutine(tool):
-        raise UserError(f"A tool must be a function or a method, not {show(tool)}.")
+        raise UserError(f"A tool must be a function or a method, not {short_repr(tool)}.")
     try:
         return import_transformers().utils.get_json_schema(tool)
     except Exception as error:

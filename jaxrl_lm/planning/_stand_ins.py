@@ -7,7 +7,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxrl_lm.config import MODEL_OPTIONS, REQUIRED, flatten, make_config, resolve, sections
-from jaxrl_lm.data import Example, Order, Row, Table
+from jaxrl_lm.data import DataRow, Example, Order, Table
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models import Scoring
 from jaxrl_lm.recipes import get_config
@@ -74,7 +74,7 @@ def _longest_rows(config: ConfigDict, streams: Streams, column_shape: tuple[int,
         group = TrajectoryGroup(
             [number] * prompt_length, episodes if prompt_length == 1 and config.source == "data" else ()
         )
-        return Example(Row(number, "", [], {}), group, False)
+        return Example(DataRow(number, "", [], {}), group, False)
 
     count = max(config.batch_size, 2)  # Mismatched episodes need two prompts.
     train = [example(i + 1, 1 if config.source == "data" else room) for i in range(count)]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from jaxrl_lm.data import as_text, tokenizer_for
+from jaxrl_lm.data import parse_text, tokenizer_for
 from jaxrl_lm.errors import UserError, did_you_mean
 from jaxrl_lm.judges import prompt_text
 from jaxrl_lm.models import Text, Tokenizer
@@ -50,7 +50,7 @@ class RoleTokenizer:
             return tuple(items)  # The usual ids, checked without a step of Python for each.
         if any(isinstance(item, Mapping) for item in items):
             try:
-                return as_text(list(items), "messages")
+                return parse_text(list(items), "messages")
             except ValueError as error:
                 raise UserError(str(error)) from error
         for item in items:

@@ -3,19 +3,19 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxrl_lm.data import Row, Table, as_number, is_finite, spelling
+from jaxrl_lm.data import DataRow, Table, as_number, is_finite, normalize_key
 
 
 def numeric_columns(table: Table, responses: int) -> dict[str, tuple[int, ...]]:
     """The shape per row of each column that holds a number, or one per response, in the first row that has it."""
-    first = {name: row for row in reversed(table.specimens) for name, x in row.columns.items() if x is not None}
+    first = {name: row for row in reversed(table.representatives) for name, x in row.columns.items() if x is not None}
     shapes = {name: _numeric_shape(row, name, responses) for name, row in first.items()}
     return {name: shape for name, shape in shapes.items() if shape is not None}
 
 
 def taken_columns(tables: Sequence[Table], names: Sequence[str], responses: int) -> dict[str, tuple[int, ...]]:
     """The shape per row of those columns among `names` that any row has. Every row must then have such a value."""
-    rows = [(table, row) for table in tables for row in table.specimens]
+    rows = [(table, row) for table in tables for row in table.representatives]
     shapes: dict[str, tuple[int, ...]] = {}
     for name in names:
         first = next((row for _, row in rows if column_value(row.columns, name) is not None), None)
@@ -35,10 +35,10 @@ def column_value(columns: Mapping[str, Any], name: str) -> Any:
     """A row's column `name` or, failing that, one that differs from it only in spelling, such as `Margin`."""
     if name in columns:
         return columns[name]
-    return next((value for key, value in columns.items() if spelling(str(key)) == spelling(name)), None)
+    return next((value for key, value in columns.items() if normalize_key(str(key)) == normalize_key(name)), None)
 
 
-def _numeric_shape(row: Row, name: str, responses: int) -> tuple[int, ...] | None:
+def _numeric_shape(row: DataRow, name: str, responses: int) -> tuple[int, ...] | None:
     value = column_value(row.columns, name)
     if as_number(value) is not None:
         return ()

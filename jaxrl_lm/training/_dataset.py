@@ -10,10 +10,10 @@ from ml_collections import ConfigDict
 from jaxrl_lm.config import column_names, sources
 from jaxrl_lm.data import (
     TEMPLATE_FIELDS,
-    Encoder,
     Example,
     Order,
-    Stream,
+    RowEncoder,
+    StreamedExamples,
     Table,
     Tokenize,
     add_targets,
@@ -22,8 +22,8 @@ from jaxrl_lm.data import (
     hold_out,
     how_to_set_aside,
     read_table,
+    resolve_chat,
     select,
-    settle_chat,
 )
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models import Tokenizer
@@ -43,12 +43,12 @@ class Dataset:
     columns: Mapping[str, tuple[int, ...]]  # Those that this one takes.
     first_held_out_id: int  # What is added to the number of a held-out row to give its `prompt_id`.
     summary: str
-    stream: Stream | None
+    stream: StreamedExamples | None
 
     @property
     def examples(self) -> list[Example]:
         """All of them or, of a stream, a sample and the longest that there can be. They decide the shapes of a run."""
-        return [*(self.stream.sizing if self.stream else self.train), *self.held_out]
+        return [*(self.stream.shape_examples if self.stream else self.train), *self.held_out]
 
     @property
     def longest_prompt(self) -> int:
@@ -77,11 +77,11 @@ class Dataset:
     def prepare(self, position: int) -> None:
         """Does ahead of time what work `draw(position)` has."""
         if self.stream:
-            self.stream.prepare(self.order.batch(position))
+            self.stream.prefetch(self.order.batch(position))
 
     def account(self, examples: Sequence[Example]) -> dict[str, int]:
         """Reports what the examples of a step lost, unless the summary has, and gives the counts to log."""
-        return self.stream.account(examples) if self.stream else {}
+        return self.stream.report_drawn(examples) if self.stream else {}
 
     def typical(self, size: int) -> list[Sequence[Example]]:
         """About 16 batches of `size` rows, from all over the data."""
@@ -112,7 +112,7 @@ def read_tables(config: ConfigDict) -> list[Table]:
 def settle_data_chat(config: ConfigDict, tables: Sequence[Table], tokenizer: Tokenizer) -> None:
     """Fills in `config.data.chat`, and applies it to the tables. An environment gets its problems as they are."""
     if config.data.chat is None:
-        config.data.chat = not _has_environment(config) and settle_chat(None, tables, tokenizer.has_template)
+        config.data.chat = not _has_environment(config) and resolve_chat(None, tables, tokenizer.has_template)
 
 
 def build_dataset(
@@ -125,7 +125,7 @@ def build_dataset(
     """Also fills in `config.group_size`. `tokenize` takes the place of the policy's way from a row to its tokens."""
     online, method = config.source != "data", streams.default
     if config.group_size is None:
-        config.group_size, wanted = max(len(row.responses) for table in tables for row in table.specimens), None
+        config.group_size, wanted = max(len(row.responses) for table in tables for row in table.representatives), None
     else:
         wanted = 0 if online else config.group_size
     responses, compared = 0 if online else config.group_size, not online and "reward" not in method.names_for_training
@@ -161,7 +161,7 @@ def build_dataset(
             _refuse_undesirable(table)
 
     order = Order(len(train), config.batch_size, config.seed if config.data.shuffle else None)
-    lines = [tables[0].summary(), *([stream.forecast()] if stream else []), *(x.summary() for x in tables[1:])]
+    lines = [tables[0].summary(), *([stream.sample_summary()] if stream else []), *(x.summary() for x in tables[1:])]
     summary = "\n".join(lines) + (f"\n  {len(held_out)} held out for evaluation" if config.eval.holdout else "")
     first_id = train[-1].row.number if config.eval.path is not None else 0
     return Dataset(tables, train, held_out, order, numeric, columns, first_id, summary, stream)
@@ -169,14 +169,14 @@ def build_dataset(
 
 def _split(
     table: Table, holdout: float | None, options: Mapping[str, Any]
-) -> tuple[Sequence[Example], Sequence[Example], Stream | None]:
+) -> tuple[Sequence[Example], Sequence[Example], StreamedExamples | None]:
     """The examples to train on, those that are held out, and the stream if the first are one."""
-    encoder = Encoder(table, **options) if table.digest else None
+    encoder = RowEncoder(table, **options) if table.digest else None
     examples = [] if encoder else encode(table, **options)
     held = hold_out(table.rows, holdout) if holdout and table.rows else np.zeros(len(table.rows), bool)
     if encoder is None:
         return select(examples, ~held), select(examples, held), None
-    stream = Stream(encoder, select(table.rows, ~held))
+    stream = StreamedExamples(encoder, select(table.rows, ~held))
     return stream.examples, encoder.all(select(table.rows, held)), stream
 
 
@@ -197,7 +197,7 @@ def _refuse_left_out(table: Table) -> None:
 
 def _refuse_undesirable(table: Table) -> None:
     """In unpaired preference data, a false label marks a response that is not to be imitated."""
-    for row in table.specimens:
+    for row in table.representatives:
         if len(row.responses) == 1 and row.columns.get("label") is False:
             raise table.error(
                 row,

@@ -57,7 +57,7 @@ def run(config: ConfigDict, folder: RunFolder, write_report: Callable[[], object
             models = save_results(folder, plan, state.params)
             on_leader(write_report)
     if stream := plan.data.stream:
-        say(on_leader(lambda: stream.tally(read_records(folder.metrics))))
+        say(on_leader(lambda: stream.final_summary(read_records(folder.metrics))))
     return models
 
 

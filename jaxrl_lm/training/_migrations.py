@@ -108,8 +108,10 @@ def with_stored_defaults(
 def accepts_other_rows(record: Mapping[str, Any], plan: "Plan") -> bool:
     """Whether the rows may differ from the record's only because format 1 misread such data. If so, says that."""
     tables = plan.data.tables
-    is_translated = any(x.dialects or not x.has_text_prompts for x in tables)
-    has_nested = any(isinstance(x, dict) for table in tables for row in table.specimens for x in row.columns.values())
+    is_translated = any(x.schemas or not x.has_text_prompts for x in tables)
+    has_nested = any(
+        isinstance(x, dict) for table in tables for row in table.representatives for x in row.columns.values()
+    )
     sets_aside = any(name.startswith("unused_") for table in tables for name in table.columns)
     if record["format_version"] != 1 or not (is_translated or has_nested or sets_aside):
         return False

@@ -81,7 +81,7 @@ def _per_action(trajectory: Trajectory, score: float | list[float]) -> np.ndarra
 
 def _check_scores(table: Table) -> None:
     try:
-        for row in table.specimens:
+        for row in table.representatives:
             if not row.logged:
                 table.scores(row)
     except UserError as error:

@@ -7,16 +7,15 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxrl_lm.data import (
-    QUESTIONS,
-    SEPARATOR,
+    STEP_SEPARATOR,
     STEPS,
-    TRANSCRIPTS,
-    Row,
+    DataRow,
     Table,
     Tokenize,
     check_last_turn,
     cut_episode,
     cut_prompt,
+    has_literal_text,
     prompt_room,
     tokenizer_for,
 )
@@ -40,7 +39,7 @@ def with_task(model: Model, config: Mapping[str, Any]) -> Model:
     """An abstract model as the run with this config, or with this record of one, trains and saves it."""
     task = config["model"].get("task")
     padding: dict[str, Any] = {"pad_id": model.tokenizer.pad_id, "pad_token": model.tokenizer.pad_token}
-    separator, own = config.get("step_separator") or SEPARATOR, model.decoder.config.scoring
+    separator, own = config.get("step_separator") or STEP_SEPARATOR, model.decoder.config.scoring
     rubric = own.rubric if own and config["model"].get("rubric") is None else config["model"].get("rubric")
     scoring = {
         Scoring.REWARD: Scoring(Scoring.REWARD, ("reward",), **padding),
@@ -82,13 +81,13 @@ def task_tokenizer(config: ConfigDict, policy: Model, method: Method, tables: Se
                     "row a prompt, the list completions and the list labels."
                 )
         return None
-    is_literal = any({QUESTIONS, TRANSCRIPTS} & set(table.dialects) for table in tables)
+    is_literal = any(has_literal_text(table) for table in tables)
     whole = functools.partial(_whole_texts, policy, config.max_length, config.group_size, is_literal)
     return functools.partial(_both_orders, policy, config.max_length) if task == Scoring.PREFERENCE else whole
 
 
 def _whole_texts(
-    model: Model, limit: int, size: int | None, is_literal: bool, row: Row
+    model: Model, limit: int, size: int | None, is_literal: bool, row: DataRow
 ) -> tuple[TrajectoryGroup, bool]:
     """Each prompt and response in one piece, up to the token at which transformers reads the score."""
     prompt, responses = row.prompt, row.responses[:size]
@@ -134,7 +133,7 @@ def _whole_text(tokenizer: Tokenizer, prompt: Text, response: Text, is_literal: 
     return strip_trailing_padding(ids, tokenizer.pad_id)
 
 
-def _both_orders(model: Model, limit: int, row: Row) -> tuple[TrajectoryGroup, bool]:
+def _both_orders(model: Model, limit: int, row: DataRow) -> tuple[TrajectoryGroup, bool]:
     """Two episodes of two actions: the letter of one response where the chosen comes first, and where it comes last."""
     scoring, (chosen, rejected) = model.decoder.config.scoring, map(until_last_reply, row.responses[:2])
     assert scoring is not None

@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrl_lm import UserError, inspect
-from jaxrl_lm.data._keys import KNOWN
-from jaxrl_lm.data._parts import MAX_CHARACTERS
+from jaxrl_lm.data._records import KNOWN_KEYS, MAX_CHARACTERS
 
 PAIR = {"prompt": "Café?\u2028", "chosen": " Sí 🙂", "rejected": " No\r\n"}
 LINE = json.dumps(PAIR, ensure_ascii=False)
@@ -35,7 +34,7 @@ def test_a_file_reads_the_same_however_it_was_saved(path, texts, encoding, newli
     assert inspect(path) == [{"prompt": p, "responses": [c]} for p, c in texts]
 
 
-KEYS = st.sampled_from([*sorted(KNOWN), "role", "content", "from", "value", "response", "solution"])
+KEYS = st.sampled_from([*sorted(KNOWN_KEYS), "role", "content", "from", "value", "response", "solution"])
 VALUES = st.recursive(
     st.sampled_from([None, 1, "", "a", ASK, YES, NO, [ASK, YES], [ASK, NO]]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),

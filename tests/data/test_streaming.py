@@ -13,11 +13,11 @@ import jaxrl_lm
 from jaxrl_lm import UserError
 from jaxrl_lm.api import inspected_rows
 from jaxrl_lm.config import resolve
-from jaxrl_lm.data import _store, read_table
+from jaxrl_lm.data import _table, read_table
 from jaxrl_lm.training import make_plan
 from tests import tiny
-from tests.data.test_dialects import CASES
-from tests.data.test_formats import PAIRS, WRITERS, save
+from tests.data.test_schemas import CASES
+from tests.data.test_sources import PAIRS, WRITERS, save
 from tests.helpers import COMMAND, flags, roll_out, run, without_timing
 
 LONG = {"prompt": "p" * 40, "chosen": "a", "rejected": "b" * 40}
@@ -45,8 +45,7 @@ def test_streamed_rows_are_the_same_rows(rows):
 
 @pytest.mark.parametrize("kind", ["jsonl", "jsonl.gz", "csv", "parquet", "json"])
 def test_a_large_file_is_not_held_in_memory(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(_store, "STREAM_CHARACTERS", 100_000)
-    monkeypatch.setattr("jaxrl_lm.data._json.MAX_CHARACTERS", 50_000)
+    monkeypatch.setattr(_table, "STREAM_CHARACTERS", 100_000)
     rows = [PAIRS[0] | {"id": f"{i}:" + "é." * 5000} for i in range(400)]
     path = save(tmp_path, f"rows.{kind}", WRITERS[kind.removesuffix(".gz")](rows))
     tracemalloc.start()
@@ -83,7 +82,7 @@ def test_rows_are_accounted_for_once_as_they_are_met(plan_of, capsys):
     said = capsys.readouterr().err
     assert said.count("data.path, row 6: dropped, as the responses have the same tokens") == 1
     assert said.count("data.path, row 4: truncated, as a response lost its end") == 1
-    *lines, last = data.stream.tally(steps).splitlines()
+    *lines, last = data.stream.final_summary(steps).splitlines()
     assert sorted(lines) == sorted(held.summary.splitlines()) and "2 drawn rows were dropped and 2 truncated" in last
 
 
@@ -164,7 +163,7 @@ def test_a_streamed_run_resumes_exactly_and_reports_its_total(settings_for, tmp_
 def test_a_run_from_before_streaming_resumes_on_a_large_file(settings_for, tmp_path, one_device, monkeypatch):
     settings = settings_for(data__path=tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.PAIRS), steps=1)
     jaxrl_lm.train("dpo", tmp_path / "run", settings)
-    monkeypatch.setattr(_store, "STREAM_ROWS", 2)
+    monkeypatch.setattr(_table, "STREAM_ROWS", 2)
     record = json.loads((stored := tmp_path / "run/config.json").read_text())
     del record["config"]["data"]["stream"]
     stored.write_text(json.dumps(record))

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxrl_lm import rollouts
 from jaxrl_lm.config import make_config
-from jaxrl_lm.data import Row, Table
+from jaxrl_lm.data import DataRow, Table
 from jaxrl_lm.runtime import Trajectory, describe_model
 from jaxrl_lm.training import build_graders
 from tests import tiny
@@ -27,7 +27,7 @@ class Bench:
         `rewards` are those that each episode has already. The options are `completions`, `from_data` and `progress`.
         """
         config, tokenizer = make_config({f"reward.{key}": x for key, x in settings.items()}), self.policy.tokenizer
-        table = Table("rows", rows=[Row(1, prompt, [], columns or {})])
+        table = Table("rows", rows=[DataRow(1, prompt, [], columns or {})])
         (grader,) = build_graders(config.reward, self.policy, tokenizer.stop_ids, [table])
         models, prompt_ids = {"policy": self.policy}, tuple(tokenizer.encode_prompt(prompt))
         codec, from_data = rollouts.make_role_tokenizers(models, None)["policy"], options.get("from_data", False)

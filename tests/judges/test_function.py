@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from jaxrl_lm import UserError
-from jaxrl_lm.data import Row
+from jaxrl_lm.data import DataRow
 from jaxrl_lm.judges import RewardFunction
 
-ROWS = [Row(1, "p", [], {"answer": "a"}), Row(2, "q", [], {"answer": "c"})]
+ROWS = [DataRow(1, "p", [], {"answer": "a"}), DataRow(2, "q", [], {"answer": "c"})]
 INPUTS = RewardFunction(lambda **_: [], "any", ["answer"]).arguments(ROWS, ["a", "bb"], [[1], [2, 3]])
 
 

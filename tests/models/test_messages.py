@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import jaxrl_lm
 from jaxrl_lm import UserError
 from jaxrl_lm.config import parse_value, resolve
-from jaxrl_lm.data import Encoder, Stream, add_targets, encode, prompt_to_sample, read_table
+from jaxrl_lm.data import RowEncoder, StreamedExamples, add_targets, encode, prompt_to_sample, read_table
 from jaxrl_lm.envs._tools import find_calls
 from jaxrl_lm.models import Tokenizer, _scored_text, normalize_messages
 from jaxrl_lm.training import make_plan
@@ -253,7 +253,7 @@ def test_a_long_prompt_loses_whole_early_turns_or_else_its_row(tokenizer_of, res
     tokenizer, table = tokenizer_of(CALLING), read_table([{"prompt": TURNS} | response])
     options = ["[system]Be brief.<|end|>" + "".join(LAST_TURNS[i:]) + "«z<|end|>»" * len(response) for i in range(3)]
     fitting = [x for x in options if len(x.replace("<|end|>", ".")) - 2 * len(response) <= limit]
-    examples = Encoder(table, tokenizer, limit, len(response)).all(table.rows)
+    examples = RowEncoder(table, tokenizer, limit, len(response)).all(table.rows)
     assert [marked(tokenizer, x.group) for x in examples] == fitting[:1]
     assert ("1 truncated: the prompt lost early turns" in table.summary()) == (len(fitting) in (1, 2))
     assert ("1 dropped: the last turn of the prompt is too long" in table.summary()) == (not fitting)
@@ -265,7 +265,7 @@ def test_the_two_pairs_that_ask_for_a_rows_scores_are_dropped_together(tokenizer
         [{"prompt": chat("a"), "chosen": "x", "rejected": "y", "score_chosen": 8.5, "score_rejected": 3}]
     )
     add_targets(table, "{prompt} {score}")
-    assert len(Encoder(table, tokenizer_of(PLAIN), limit, 2).all(table.rows)) == kept
+    assert len(RowEncoder(table, tokenizer_of(PLAIN), limit, 2).all(table.rows)) == kept
 
 
 def test_the_prompt_of_a_shown_sample_is_shortened_in_the_same_way(tokenizer_of):
@@ -278,12 +278,12 @@ def test_the_prompt_of_a_shown_sample_is_shortened_in_the_same_way(tokenizer_of)
 
 def test_a_streamed_prompt_that_is_dropped_is_never_sampled_from(tokenizer_of, capsys):
     table = read_table([{"prompt": chat(x)} for x in ("a", "b" * 99, "c")], stream=True)
-    stream = Stream(Encoder(table, tokenizer := tokenizer_of(PLAIN), 30, 0), table.rows)
+    stream = StreamedExamples(RowEncoder(table, tokenizer := tokenizer_of(PLAIN), 30, 0), table.rows)
     examples = stream.take([0, 1, 2])
     assert [marked(tokenizer, x.group) for x in examples] == [
         f"[user]{x.row.prompt[0]['content']}<|end|>[assistant]" for x in examples
     ]
-    assert examples[1].row.number in (1, 3) and stream.account(examples)["dropped_rows"] == 1
+    assert examples[1].row.number in (1, 3) and stream.report_drawn(examples)["dropped_rows"] == 1
     assert "row 2: dropped" in capsys.readouterr().err
 
 

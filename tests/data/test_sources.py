@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrl_lm import UserError, inspect
-from jaxrl_lm.data import _json, read_table
-from jaxrl_lm.data._parts import MAX_CHARACTERS
+from jaxrl_lm.data import _sources, read_table
+from jaxrl_lm.data._records import MAX_CHARACTERS
 
 ASK, YES, NO = ({"role": r, "content": c} for r, c in (("user", 'Q, "é"\n?'), ("assistant", "Y"), ("assistant", "N")))
 PAIRS = [{"prompt": [ASK], "chosen": [YES], "rejected": [NO], "weight": x, "id": f"00{x}"} for x in (1, 2.5)]
@@ -85,11 +85,11 @@ def test_csv_reads_the_same_however_it_was_saved(
 
 
 @given(st.lists(TEXTS, min_size=1, max_size=30), ENCODINGS, st.sampled_from([None, 0, 2]), st.booleans())
-def test_json_reads_the_same_wherever_its_window_ends(folder, texts, encoding, indent, is_array):
+def test_json_reads_the_same_wherever_its_buffer_ends(folder, texts, encoding, indent, is_array):
     rows = [{"text": text} for text in texts]
     text = json.dumps(rows, indent=indent) if is_array else "\n".join(json.dumps(row, indent=indent) for row in rows)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_json, "MAX_CHARACTERS", 100)
+        patch.setattr(_sources, "_JSON_CHUNK", 3)
         assert inspect(save(folder, "rows.json", text.replace("\n", "\r\n").encode(encoding))) == inspect(rows)
 
 
