@@ -8,6 +8,14 @@ from typing import NamedTuple
 
 from jaxrl_lm.errors import UserError
 
+GPUS_PER_NODE = 8
+# The share of a GPU's memory that the commands let JAX take. The rest is for CUDA, cuBLAS and NCCL.
+GPU_SHARE = 0.9
+_SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")  # JAX refuses to have both.
+# The number in a name counts chips for v5e and v6e, and cores for the others, which have two to a chip.
+_COUNTED_PER_CHIP = {"v4": 2, "v5e": 1, "v5p": 2, "v6e": 1, "tpu7x": 2}
+_FLAT_SIZES = (1, 4, 8, 16, 32, 64, 128, 256)  # The slices of v5e and v6e.
+
 
 class Rates(NamedTuple):
     """The peak rates of one JAX device, in a second."""
@@ -37,14 +45,7 @@ CARDS = {
     "h200": Card("NVIDIA H200", 150_109_880_320, Rates(989e12, 4800e9, 450e9), 9, 132, 1.98, 52_428_800),
     "b200": Card("NVIDIA B200", 191_502_876_672, Rates(2250e12, 7672e9, 900e9), 10, 148, 1.965, 132_644_864),
 }
-GPUS_PER_NODE = 8
-# The share of a GPU's memory that the commands let JAX take. The rest is for CUDA, cuBLAS and NCCL.
-GPU_SHARE = 0.9
-_SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")  # JAX refuses to have both.
 
-# The number in a name counts chips for v5e and v6e, and cores for the others, which have two to a chip.
-_COUNTED_PER_CHIP = {"v4": 2, "v5e": 1, "v5p": 2, "v6e": 1, "tpu7x": 2}
-_FLAT_SIZES = (1, 4, 8, 16, 32, 64, 128, 256)  # The slices of v5e and v6e.
 _TPU_RATES = {
     "v4": Rates(275e12, 1200e9, 300e9),
     "v5e": Rates(197e12, 819e9, 200e9),
@@ -68,6 +69,8 @@ _RATES_BY_KIND = {
 
 @dataclasses.dataclass(frozen=True)
 class Tpu:
+    """One slice of a TPU."""
+
     generation: str  # v4, v5e, v5p, v6e or tpu7x.
     chips: int
 
@@ -132,7 +135,7 @@ def parse_tpu(name: str) -> Tpu:
 
 
 def parse_gpu(name: str) -> Gpu:
-    """`a100` alone is the model with 80 GB."""
+    """Parses a name such as h100-8. `a100` alone is the model with 80 GB."""
     match = re.fullmatch(r"([\w-]+)-([1-9][0-9]{0,4})", name.lower())
     model = match and {"a100": "a100-80gb"}.get(match[1], match[1])
     if not match or model not in CARDS:
@@ -143,20 +146,14 @@ def parse_gpu(name: str) -> Gpu:
     return Gpu(str(model), count)
 
 
-def peak_flops(device_kind: str) -> float | None:
-    """Of dense bfloat16 products, in a second. None for a device that is not known."""
-    rates = _rates_of(device_kind)
-    return rates.flops if rates else None
-
-
-def peak_bandwidth(device_kind: str) -> float | None:
-    """The bytes that a device can read from its memory in a second. None for a device that is not known."""
-    rates = _rates_of(device_kind)
-    return rates.memory if rates else None
-
-
-def _rates_of(device_kind: str) -> Rates | None:
+def peak_rates(device_kind: str) -> Rates | None:
+    """The published rates for JAX's `device_kind`, or None for a device that is not known."""
     return next((x for pattern, x in _RATES_BY_KIND.items() if re.fullmatch(pattern, device_kind)), None)
+
+
+def peak_flops(device_kind: str) -> float | None:
+    rates = peak_rates(device_kind)
+    return rates.flops if rates else None
 
 
 def gpu_share() -> float:

@@ -3,7 +3,7 @@ import os
 import pytest
 from jaxlib import xla_client
 
-from jaxrl_lm.accelerators import claim_gpu_memory, gpu_share, parse_gpu, parse_tpu, peak_bandwidth, peak_flops
+from jaxrl_lm.accelerators import claim_gpu_memory, gpu_share, parse_gpu, parse_tpu, peak_rates
 from jaxrl_lm.errors import UserError
 
 
@@ -46,7 +46,7 @@ def test_other_names_are_refused(name):
 def test_names_of_gpus(name, full_name, chips, hosts, gib):
     gpu = parse_gpu(name)
     assert (gpu.name, gpu.chips, gpu.hosts, gpu.card.memory >> 30) == (full_name, chips, hosts, gib)
-    assert (peak_flops(gpu.card.kind), peak_bandwidth(gpu.card.kind)) == gpu.rates[:2]
+    assert peak_rates(gpu.card.kind) == gpu.rates
 
 
 @pytest.mark.parametrize("name", ["", "h100", "a100-40gb", "h100-0", "h100-12", "v100-8", "v5e-8", "h100-8\n"])

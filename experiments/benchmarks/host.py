@@ -73,7 +73,7 @@ class Devices:
         self._text, self._stop_id, self._mean_length, self._steps = text, stop_id, mean_length, steps
         self._rng = np.random.default_rng(0)
 
-    def make_room(self, *_: Any) -> None:
+    def reserve_pages(self, *_: Any) -> None:
         pass
 
     def prefill(self, _: Any) -> None:

@@ -25,7 +25,7 @@ from workload import DPO, GRPO
 
 import jaxrl_lm
 from jaxrl_lm.config import resolve
-from jaxrl_lm.runtime import Packed, Trajectory, TrajectoryGroup, _buckets, _packing, pack
+from jaxrl_lm.runtime import Packed, Trajectory, TrajectoryGroup, _cpu, _microbatches, _packing, pack
 from jaxrl_lm.training import Plan, make_plan
 from jaxrl_lm.training._batches import pack_minibatches
 
@@ -63,13 +63,11 @@ def as_one_of(hosts: int) -> Iterator[None]:
 
 def pack_for_accelerators(groups: Sequence[TrajectoryGroup], length: int, devices: int, tokens: int = 4096) -> Packed:
     """Of groups whose samples may have `length` tokens, with up to `tokens` in a microbatch on each device."""
-    mesh, shape = (
-        jaxrl_lm.make_mesh(devices=jax.devices()[:devices]),
-        (len(groups), len(groups[0].trajectories), length),
-    )
+    mesh = jaxrl_lm.make_mesh(devices=jax.devices()[:devices])
+    shape = len(groups), len(groups[0].trajectories), length
     sizes = {"longest": 100 + length, "episodes": shape[0] * shape[1], "max_length": 2 * length, "tokens": tokens}
-    with mock.patch.object(_buckets, "on_cpu", lambda _: False):
-        return pack(groups, shape, _buckets.choose_buckets(list, mesh, **sizes), mesh)
+    with mock.patch.object(_cpu, "on_cpu", lambda _: False):
+        return pack(groups, shape, _microbatches.choose_buckets(list, mesh, **sizes), mesh)
 
 
 def build_for_each_pass(packed: Packed) -> None:
@@ -131,7 +129,7 @@ def padding(name: str, plan: Plan, steps: int, lengths: tuple[int, int] | None =
         groups = [x.group for x in plan.data.draw(i * config.batch_size)[0]]
         groups = [sampled(rng, x.prompt, config.group_size, lengths) for x in groups] if lengths else groups
         [packed] = pack_minibatches(plan, groups, plan.rollouts.programs.shape)
-        real += sum(_buckets.largest_tree([x]) for x in groups)
+        real += sum(_microbatches.largest_tree([x]) for x in groups)
         found.append(shapes(packed))
     padded = [sum(rows * length for rows, length in x) for x in found]
     print(

@@ -1,32 +1,55 @@
-"""Runs a model on devices: the mesh, tree packing, readouts and the sampler. `jaxrl_lm` exports what is public."""
+"""Runs a model on devices, from token ids to `[B, G, T]` readouts. `jaxrl_lm` exports what is public.
 
-from jaxrl_lm.runtime._attention import choose_kernel, kernel_error, kernel_for, kernel_name
-from jaxrl_lm.runtime._attention_trial import KERNEL_TOLERANCE, AttentionSpec, forget_passes, run_trial
-from jaxrl_lm.runtime._buckets import choose_buckets, longest_path
-from jaxrl_lm.runtime._compilation_cache import CACHE_SECRET_VARIABLE, cached_in, secret_for, use_compilation_cache
-from jaxrl_lm.runtime._compiler import compiler_options
-from jaxrl_lm.runtime._episodes import Ids, Trajectory, TrajectoryGroup, concatenate_ids, trajectory_arrays
-from jaxrl_lm.runtime._filling import Buckets, fill_microbatches
-from jaxrl_lm.runtime._flops import attention_flops, layer_weights, output_weights
-from jaxrl_lm.runtime._history import HistoryEncoder, encode_trajectory, restarted_prompt
-from jaxrl_lm.runtime._memory import (
+_model         `Model` and `load_model`
+_trees         trajectories, which are episodes as token ids, and their prefix trees
+_microbatches  which row of which microbatch takes each tree
+_packing       the arrays of a packed `Batch`
+_readouts      the forward pass: log-probabilities, entropies and values for each action
+_attention     attention under the tree mask, and the trial of a kernel; `_kernels` has those for GPUs and TPUs
+_mesh          the mesh, shardings, and estimates of memory and FLOPs
+_compilation   the cache of compiled programs
+_cpu           all tuning for CPUs, which other packages see as `cpu`
+"""
+
+from jaxrl_lm.runtime import _cpu as cpu
+from jaxrl_lm.runtime._attention import (
+    KERNEL_TOLERANCE,
+    AttentionSpec,
+    choose_kernel,
+    forget_passes,
+    kernel_error,
+    kernel_for,
+    kernel_name,
+    passes_trial,
+    relative_error,
+)
+from jaxrl_lm.runtime._compilation import (
+    CACHE_SECRET_VARIABLE,
+    Deduplicated,
+    DeduplicatingJit,
+    cached_in,
+    secret_for,
+    use_compilation_cache,
+)
+from jaxrl_lm.runtime._cpu import Sizes, compiler_options, on_cpu, sizes_for, wait_for_memory
+from jaxrl_lm.runtime._kernels import MASKED
+from jaxrl_lm.runtime._mesh import (
+    GATHERED,
     GIB,
+    TRAINING,
+    attention_flops,
     backward_bytes,
     bytes_per_device,
     candidate_meshes,
-    device_memory,
-    forward_bytes,
-    kept_bytes,
-    usable_memory,
-)
-from jaxrl_lm.runtime._mesh import (
-    GATHERED,
-    TRAINING,
     constrain,
     count_slices,
     describe_mesh,
+    device_memory,
+    forward_bytes,
+    kept_bytes,
+    layer_weights,
     make_mesh,
-    on_cpu,
+    output_weights,
     param_shardings,
     power_of_two,
     replicated,
@@ -34,9 +57,11 @@ from jaxrl_lm.runtime._mesh import (
     row_shards,
     sharding,
     shardings_of,
+    slice_sizes,
+    usable_memory,
     with_shardings,
 )
-from jaxrl_lm.runtime._microbatches import Packed, pack
+from jaxrl_lm.runtime._microbatches import Buckets, choose_buckets, fill_microbatches, longest_path, pack
 from jaxrl_lm.runtime._model import (
     Model,
     check_context,
@@ -49,9 +74,25 @@ from jaxrl_lm.runtime._model import (
     with_adapter,
     with_heads,
 )
-from jaxrl_lm.runtime._packing import ActionIndex, Batch, Bucket, abstract_batch, microbatch_mask
-from jaxrl_lm.runtime._queue import sum_results, wait_for_memory
-from jaxrl_lm.runtime._reading import read_groups, reading_bucket
-from jaxrl_lm.runtime._readouts import READOUTS, WIDE_OUTPUTS, outermost_readouts, read_all, read_together
-from jaxrl_lm.runtime._sharing import Deduplicated, DeduplicatingJit
-from jaxrl_lm.runtime._trees import outline
+from jaxrl_lm.runtime._packing import ActionIndex, Batch, Bucket, Packed, abstract_batch, microbatch_mask
+from jaxrl_lm.runtime._readouts import (
+    READOUTS,
+    WIDE_OUTPUTS,
+    outermost_readouts,
+    read_all,
+    read_groups,
+    read_together,
+    reading_bucket,
+    sum_results,
+)
+from jaxrl_lm.runtime._trees import (
+    HistoryEncoder,
+    Ids,
+    Trajectory,
+    TrajectoryGroup,
+    concatenate_ids,
+    encode_trajectory,
+    outline,
+    restarted_prompt,
+    trajectory_arrays,
+)

@@ -1,18 +1,29 @@
-"""The device mesh, and the one table that says how logical axes lie on it."""
+"""The device mesh: how arrays are sharded on it, and how much memory and arithmetic a model takes there.
+
+Memory and FLOPs are estimated from shapes, as XLA's own count takes a loop's body only once. The estimates of memory
+were set a little above what XLA's buffers come to for an H100.
+"""
 
 import collections
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jaxrl_lm.accelerators import GPUS_PER_NODE
 from jaxrl_lm.errors import UserError, say
-from jaxrl_lm.models import Params, param_axes, straight_through
+from jaxrl_lm.hosts import gather
+from jaxrl_lm.models import Q_HEADS, DecoderConfig, Params, param_axes, straight_through
+from jaxrl_lm.runtime._cpu import ACCELERATOR_SIZES
 
-Rules = Mapping[str | None, tuple[str, ...]]
+if TYPE_CHECKING:
+    from jaxrl_lm.runtime._model import Model
+
+Rules = Mapping[str | None, tuple[str, ...]]  # From a logical axis to the mesh axes that it is split over.
 
 TRAINING: Rules = {
     "rows": ("data", "fsdp"),
@@ -24,6 +35,11 @@ TRAINING: Rules = {
 }
 # Weights that a loop reads again and again are gathered over fsdp once, before it.
 GATHERED: Rules = {**TRAINING, "width": (), "lookups": TRAINING["rows"]}
+
+GIB = 2**30
+_USABLE_SHARE = 0.92  # Of a device's memory. The rest is for fragmentation, small arrays and the errors of estimates.
+_TENSOR_SIZES = (1, 2, 4, 8, 16)
+_LOGIT_ROWS = 4 * ACCELERATOR_SIZES.logit_chunk  # Four arrays for a chunk of actions.
 
 
 def make_mesh(data: int = 1, fsdp: int = -1, tensor: int = 1, *, devices: Sequence[Any] | None = None) -> Mesh:
@@ -51,9 +67,9 @@ def make_mesh(data: int = 1, fsdp: int = -1, tensor: int = 1, *, devices: Sequen
 
 
 def _arrange(sizes: Sequence[int], devices: Sequence[Any]) -> Any:
-    """The network between slices, or between the nodes of a GPU cluster, is slow. The earliest axes cross it."""
-    slices = collections.Counter(getattr(device, "slice_index", None) for device in devices)
-    if len(slices) == 1 or len(set(slices.values())) > 1:
+    """Orders the devices so that the earliest axes cross the slow network between TPU slices or GPU nodes."""
+    slices = slice_sizes(devices)
+    if len(slices) == 1 or len(set(slices)) > 1:
         return mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
     across: list[int] = []
     for size in sizes:
@@ -64,22 +80,45 @@ def _arrange(sizes: Sequence[int], devices: Sequence[Any]) -> Any:
     return mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
 
 
+def candidate_meshes(
+    config: DecoderConfig, devices: Sequence[Any], data: int | None = None, slices: int | None = None
+) -> Iterator[Mesh]:
+    """The meshes that suit a model, from the smallest `tensor` on, as that axis communicates in every layer.
+
+    Args:
+      config: the model's shape.
+      devices: all hosts'.
+      data: fixes that axis. Otherwise it spans the slices of a TPU, and what `fsdp` cannot divide the width by.
+      slices: how many there are, if the devices do not say.
+    """
+    within = max(len(devices) // (data or slices or count_slices(devices)), 1)
+    near = math.gcd(*slice_sizes(devices), GPUS_PER_NODE if devices[0].platform == "gpu" else 0)
+    for tensor in _TENSOR_SIZES:
+        if math.gcd(within, near, config.num_heads, config.mlp_width) % tensor:
+            return
+        if data:
+            yield make_mesh(data, -1, tensor, devices=devices)
+        else:
+            yield make_mesh(-1, math.gcd(within // tensor, config.width), tensor, devices=devices)
+
+
 def describe_mesh(mesh: Mesh) -> str:
     return ", ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
 
 
+def slice_sizes(devices: Iterable[Any]) -> list[int]:
+    """How many of the devices are in each TPU slice or GPU node."""
+    return list(collections.Counter(getattr(device, "slice_index", None) for device in devices).values())
+
+
 def count_slices(devices: Sequence[Any]) -> int:
-    """Into how many TPU slices the devices fall. The nodes of a GPU cluster count as one."""
-    return 1 if devices[0].platform == "gpu" else len({getattr(device, "slice_index", None) for device in devices})
+    """The number of TPU slices. The nodes of a GPU cluster count as one."""
+    return 1 if devices[0].platform == "gpu" else len(slice_sizes(devices))
 
 
 def row_shards(mesh: Mesh) -> int:
-    """Into how many parts the rows of a batch are split."""
+    """The number of shards that the rows of a batch are split into."""
     return math.prod(mesh.shape[axis] for axis in TRAINING["rows"])
-
-
-def on_cpu(mesh: Mesh) -> bool:
-    return bool(mesh.devices.flat[0].platform == "cpu")
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
@@ -87,7 +126,7 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 
 def sharding(mesh: Mesh, shape: Sequence[int], axes: Sequence[str | None], rules: Rules = TRAINING) -> NamedSharding:
-    """The layout of an array whose leading axes have these names. An axis that does not divide evenly stays whole."""
+    """The sharding of an array whose leading axes have these names. An axis that does not divide stays whole."""
     spec = []
     for size, name in zip(shape, axes, strict=False):
         split = tuple(axis for axis in rules.get(name, ()) if mesh.shape[axis] > 1)
@@ -102,7 +141,7 @@ def constrain(mesh: Mesh, x: jax.Array, axes: Sequence[str | None], rules: Rules
 
 
 def param_shardings(mesh: Mesh, params: Params, rules: Rules = TRAINING) -> Params:
-    """The layout of each of the decoder's parameters."""
+    """The sharding of each of the decoder's parameters."""
 
     def layout(path: tuple[Any, ...], x: jax.Array) -> NamedSharding:
         names = tuple(entry.key for entry in path if hasattr(entry, "key"))
@@ -112,13 +151,13 @@ def param_shardings(mesh: Mesh, params: Params, rules: Rules = TRAINING) -> Para
 
 
 def gather_rounded(mesh: Mesh, matrix: jax.Array, axes: Sequence[str | None], dtype: Any) -> jax.Array:
-    """A matrix in `dtype`, gathered over fsdp. It is rounded before it is sent, and carries no gradient."""
+    """All-gathers a matrix over fsdp. It is rounded to `dtype` before it is sent, and has no gradient."""
     rounded = constrain(mesh, jax.lax.stop_gradient(matrix).astype(dtype), axes)
     return constrain(mesh, rounded, axes, GATHERED)
 
 
 def gather_layer(mesh: Mesh, dtype: Any, params: Params) -> Params:
-    """A layer's parameters with its matrices gathered, once for its recomputation and its backward pass together."""
+    """All-gathers a layer's matrices, once for its recomputation and its backward pass together."""
 
     def gather(path: tuple[Any, ...], x: jax.Array) -> jax.Array:
         names = tuple(entry.key for entry in path)
@@ -145,3 +184,83 @@ def round_up(size: int, multiple: int) -> int:
 def power_of_two(size: int, least: int) -> int:
     """The first power of two that is at least `size`, or `least` if that is more."""
     return max(1 << (size - 1).bit_length(), least)
+
+
+def layer_weights(model: "Model") -> int:
+    """The number of weights in the matrices of all layers."""
+    return sum(x.size for x in jax.tree.leaves(model.params["layers"]) if x.ndim == 3)
+
+
+def output_weights(model: "Model") -> int:
+    """The number of weights in the unembedding and in the Q heads."""
+    config = model.decoder.config
+    return config.vocab_size * config.width * (1 + len(model.params.get("heads", {}).keys() & Q_HEADS))
+
+
+def attention_flops(model: "Model", seen: float) -> float:
+    """The forward FLOPs of attention in all layers, for a token that attends to `seen` tokens."""
+    config = model.decoder.config
+    local = len(config.local_layers)
+    keys = (config.num_layers - local) * seen + local * min(seen, config.window or seen)
+    return 4 * config.num_heads * config.head_dim * keys
+
+
+def device_memory() -> int | None:
+    """The bytes that JAX may use on each accelerator, or None on a CPU. All hosts call it, and get the least."""
+    if jax.local_devices()[0].platform == "cpu":
+        return None
+    return min(gather(_local_memory))
+
+
+def _local_memory() -> int:
+    limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in jax.local_devices()]
+    if not all(limits):
+        raise UserError("JAX does not say how much memory these devices have. Unset XLA_PYTHON_CLIENT_ALLOCATOR.")
+    return int(min(limits))
+
+
+def usable_memory(memory: int) -> int:
+    """The bytes to count on. Cards of one model differ by a few megabytes, so only seven bits of `memory` count."""
+    unit = 1 << max(memory.bit_length() - 7, 0)
+    return int(_USABLE_SHARE * (memory // unit * unit))
+
+
+def bytes_per_device(tree: Any) -> int:
+    """The bytes on one device of the abstract arrays in `tree`. One that is in it twice counts once."""
+    arrays = {id(x): x for x in jax.tree.leaves(tree) if isinstance(x, jax.ShapeDtypeStruct)}.values()
+    return sum(math.prod(x.sharding.shard_shape(x.shape) if x.sharding else x.shape) * x.dtype.itemsize for x in arrays)
+
+
+def forward_bytes(model: "Model", tokens: int) -> int:
+    """The scratch memory of a pass without a gradient, over so many tokens on each device."""
+    return _scratch_bytes(model, tokens, activations=0.6, weight_gradients=0)
+
+
+def backward_bytes(model: "Model", tokens: int, trains_matrices: bool) -> int:
+    """The scratch memory of a pass with a gradient, apart from `kept_bytes` and the gradient itself."""
+    return _scratch_bytes(model, tokens, activations=1, weight_gradients=4 * trains_matrices)
+
+
+def kept_bytes(model: "Model", tokens: int) -> int:
+    """The bytes that the forward pass keeps for the backward pass."""
+    config = model.decoder.config
+    in_layer = 4 * config.width // model.mesh.shape["tensor"] if model.decoder.remat else _layer_activations(model)
+    return tokens * config.num_layers * in_layer
+
+
+def _layer_activations(model: "Model") -> int:
+    """The bytes for each token while one layer is differentiated."""
+    config = model.decoder.config
+    return 4 * (14 * config.width + 11 * config.mlp_width // (2 * model.mesh.shape["tensor"]))
+
+
+def _scratch_bytes(model: "Model", tokens: int, activations: float, weight_gradients: int) -> int:
+    """The larger of a layer's and the logits' scratch. A gathered matrix has a whole gradient for a while."""
+    config, tensor = model.decoder.config, model.mesh.shape["tensor"]
+    gathered = np.dtype(model.decoder.dtype).itemsize
+    layer = layer_weights(model) // config.num_layers * (gathered + weight_gradients) // tensor
+    layer += int(activations * tokens * _layer_activations(model))
+    # The loop over chunks holds the sum so far, a chunk's gradient and their sum.
+    logits = output_weights(model) * (gathered + 3 * weight_gradients) // tensor
+    logits += 4 * _LOGIT_ROWS * output_weights(model) // (config.width * tensor) + 16 * tokens * config.width
+    return max(layer, logits)

@@ -1,4 +1,4 @@
-"""A loaded model: its sharded parameters, and the pure function that reads them."""
+"""`Model`, a language model on a mesh, and how one is loaded."""
 
 import dataclasses
 import math
@@ -44,15 +44,12 @@ from jaxrl_lm.models import (
     stored_heads,
     trainable_params,
 )
-from jaxrl_lm.runtime._buckets import largest_tree, longest_path
-from jaxrl_lm.runtime._episodes import Trajectory, TrajectoryGroup, trajectory_arrays
-from jaxrl_lm.runtime._filling import fill_rows
-from jaxrl_lm.runtime._history import encode_trajectory
-from jaxrl_lm.runtime._mesh import make_mesh, on_cpu, param_shardings, replicated, round_up, row_shards, with_shardings
-from jaxrl_lm.runtime._microbatches import Packed
-from jaxrl_lm.runtime._packing import Batch, Bucket, check_is_whole
+from jaxrl_lm.runtime import _cpu as cpu
+from jaxrl_lm.runtime._mesh import make_mesh, param_shardings, replicated, round_up, row_shards, with_shardings
+from jaxrl_lm.runtime._microbatches import fill_rows, largest_tree, longest_path
+from jaxrl_lm.runtime._packing import Batch, Bucket, Packed, check_is_whole
 from jaxrl_lm.runtime._readouts import check_readouts, readouts
-from jaxrl_lm.runtime._trees import outline
+from jaxrl_lm.runtime._trees import Trajectory, TrajectoryGroup, encode_trajectory, outline, trajectory_arrays
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -138,9 +135,8 @@ class Model:
         `length` and `max_actions` (T) to fix the batch's shapes, so that a jitted function of it is compiled once.
         """
         prompts, responses = _as_lists(prompts), _as_lists(responses)
-        if not all(isinstance(x, list) for x in (prompts, responses)) or not 0 < len(prompts) == len(responses):
-            raise UserError("pack needs a list of prompts and, for each of them, a list of responses.")
-        if not all(isinstance(group, list) for group in responses):
+        are_paired = isinstance(prompts, list) and isinstance(responses, list) and 0 < len(prompts) == len(responses)
+        if not are_paired or not all(isinstance(group, list) for group in responses):
             raise UserError("pack needs a list of prompts and, for each of them, a list of responses.")
         groups = [self._encode(prompt, group) for prompt, group in zip(prompts, responses, strict=True)]
         longest = longest_path(groups)
@@ -173,7 +169,7 @@ class Model:
                 raise UserError(f"Token ids must be from 0 to {self.decoder.config.vocab_size - 1}.")
             return ids
 
-        def episode(response: Any) -> Trajectory:
+        def trajectory(response: Any) -> Trajectory:
             if is_ids(response):
                 return Trajectory(checked(response), [0] * len(response))
             if not isinstance(response, str) and (is_ids(prompt) or isinstance(prompt, str)):
@@ -184,11 +180,11 @@ class Model:
         ids = checked(prompt) if is_ids(prompt) else self.tokenizer.encode_prompt(prompt)
         if not ids:
             raise UserError("A prompt given as token ids needs at least one.")
-        return TrajectoryGroup(ids, [episode(response) for response in responses])
+        return TrajectoryGroup(ids, [trajectory(response) for response in responses])
 
 
 def _as_lists(x: Any) -> Any:
-    """With each array, tuple or other sequence in it as a list."""
+    """Turns each array, tuple or other sequence in `x` into a list."""
     if hasattr(x, "tolist"):
         x = x.tolist()
     if isinstance(x, Sequence) and not isinstance(x, str):
@@ -277,11 +273,10 @@ def _wanted_lora(
 def describe_model(
     path: str | os.PathLike[str], mesh: Mesh, compute_dtype: str, remat: bool = False, *, shapes_only: bool = False
 ) -> Model:
-    """The model with abstract parameters. This checks its config and tokenizer, and fetches no weights."""
+    """Makes a model with abstract parameters. This checks its config and tokenizer, and fetches no weights."""
     folder = locate_model(path, weights=False)
     config = read_decoder_config(folder)
-    # On one CPU a scan over layers is slower, as it copies the activations. Elsewhere it keeps compilation short.
-    unroll = mesh.size == 1 and on_cpu(mesh) and not remat
+    unroll = cpu.unrolls_layers(mesh, remat)
     decoder = Decoder(config, parse_dtype(compute_dtype), remat, unroll, head_shards=mesh.shape["tensor"])
     tokenizer = PlaceholderTokenizer() if shapes_only else Tokenizer(folder)
     if tokenizer.size > config.vocab_size:
@@ -308,7 +303,7 @@ def with_adapter(model: Model, lora: Lora | None) -> Model:
 
 
 def merge_stored_adapter(folder: Path, model: Model, params: Params) -> Params:
-    """`params`, as read for the abstract `model` from `folder`, plus the adapter that the folder may hold."""
+    """Merges the adapter in `folder`, if any, into the `params` read from there for the abstract `model`."""
     if not (lora := read_lora(folder, model.decoder.config, model.params)):
         return params
     adapted = with_adapter(model, lora).params

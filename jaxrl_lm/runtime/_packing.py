@@ -1,8 +1,14 @@
-"""The arrays of a microbatch: rows of prefix trees, and the index that leads from episodes into them."""
+"""Packed batches: rows of prefix trees on the mesh, and the index that leads from `[B, G, T]` into them.
 
+`_microbatches.py` decides which row takes each path. This file builds the arrays, each host for its own devices.
+"""
+
+import collections
 import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import flax.struct
@@ -14,9 +20,9 @@ from jax.sharding import Mesh
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.hosts import place
 from jaxrl_lm.runtime._mesh import power_of_two, replicated, round_up, row_shards, sharding, with_shardings
-from jaxrl_lm.runtime._trees import Piece, TokenSet, lay_out, used_sets
+from jaxrl_lm.runtime._trees import Outline, Subtree, TokenSet, lay_out, locate, used_sets
 
-Row = list[Piece]
+PackedRow = list[Subtree]  # Side by side.
 Shape = tuple[int, int, int]  # B, G and T
 # How many sets of allowed tokens a row has room for, and the bytes of each. None if no action has a set.
 TableShape = tuple[int, int] | None
@@ -24,7 +30,7 @@ TableShape = tuple[int, int] | None
 
 @dataclasses.dataclass(frozen=True)
 class Bucket:
-    """The shape of a microbatch. Each of a run's programs is compiled once for each shape that it meets."""
+    """The shape of a microbatch. Each jitted function of a run is compiled once for each shape that it meets."""
 
     rows: int
     length: int
@@ -46,13 +52,13 @@ class ActionIndex:
     shape: Shape = flax.struct.field(pytree_node=False)
 
     def between(self, mesh: Mesh, start: Any, stop: Any) -> jax.Array:
-        """`[B, G, T]`, true on the actions from one place up to another."""
+        """The `[B, G, T]` mask of the actions from one place up to another."""
         return self.by_group(mesh, (start <= self.places) & (self.places < stop))
 
     def by_group(self, mesh: Mesh, x: jax.Array) -> jax.Array:
-        """From `[N, T, ...]` to `[B, G, T, ...]`, whole on every device.
+        """Reshapes `[N, T, ...]` to `[B, G, T, ...]`, replicated.
 
-        It is gathered first. Reshaping shards takes collectives among a few devices, on which CPU devices can deadlock.
+        It all-gathers first. Reshaping shards takes collectives among a few devices, on which CPU devices can deadlock.
         """
         whole = jax.lax.with_sharding_constraint(x, replicated(mesh))
         return whole[: math.prod(self.shape[:2])].reshape(self.shape + x.shape[2:])
@@ -81,12 +87,12 @@ class Batch:
 
 
 def microbatch_mask(mesh: Mesh, batch: Batch) -> jax.Array:
-    """`[B, G, T]`, true on the actions that are in these rows."""
+    """The `[B, G, T]` mask of the actions that are in this microbatch."""
     return batch.index.between(mesh, batch.offsets[0], batch.offsets[-1])
 
 
 def by_episode(mesh: Mesh, batch: Batch, by_token: jax.Array, *, ahead: bool = False) -> jax.Array:
-    """From `[R, L, ...]` to `[B, G, T, ...]`, with 0 for the actions of other microbatches.
+    """Unpacks `[R, L, ...]` to `[B, G, T, ...]`, with 0 for the actions of other microbatches.
 
     Each device looks up a share of the episodes. With `ahead`, an episode's last action takes `ActionIndex.ahead`.
     """
@@ -125,43 +131,43 @@ def own_rows(mesh: Mesh, count: int) -> np.ndarray:
     return is_own
 
 
-def starts(row: Row) -> Iterator[tuple[int, Piece]]:
-    """Each piece with the column at which it starts."""
+def with_columns(row: PackedRow) -> Iterator[tuple[int, Subtree]]:
+    """Each subtree with the column at which it starts."""
     start = 0
-    for piece in row:
-        yield start, piece
-        start += piece.size
+    for subtree in row:
+        yield start, subtree
+        start += subtree.size
 
 
 def build_batch(
-    mesh: Mesh, rows: Sequence[Row], bucket: Bucket, index: ActionIndex, first: int = 0, table: TableShape = None
+    mesh: Mesh, rows: Sequence[PackedRow], bucket: Bucket, index: ActionIndex, first: int = 0, table: TableShape = None
 ) -> Batch:
     """Puts rows on the mesh, from the place `first` on. This host lays out only those of its own devices."""
     batch = _blank_batch(bucket, first, table)
     for r in np.flatnonzero(own_rows(mesh, bucket.rows)).tolist():
         _write_row(batch, r, rows[r] if r < len(rows) else [])
-    return dataclasses.replace(place(batch, _layouts(batch, mesh)), index=index)
+    return dataclasses.replace(place(batch, _shardings(batch, mesh)), index=index)
 
 
-def blank_index(mesh: Mesh, shape: Shape) -> ActionIndex:
-    """On the host. Its `places` are not initialised, so they cost nothing until they are written."""
+def _blank_index(mesh: Mesh, shape: Shape) -> ActionIndex:
+    """An index on the host. Its `places` are not initialised, so they cost nothing until they are written."""
     count = round_up(shape[0] * shape[1], row_shards(mesh))
     return ActionIndex(np.empty((count, shape[2]), np.int32), np.zeros(count, np.int32), shape)
 
 
 def place_index(index: ActionIndex, mesh: Mesh) -> ActionIndex:
-    return place(index, _layouts(index, mesh))
+    return place(index, _shardings(index, mesh))
 
 
 def abstract_batch(shape: Shape, bucket: Bucket, mesh: Mesh) -> Batch:
     """The shapes and shardings of a microbatch that `pack` makes of episodes without sets of allowed tokens."""
-    blank = dataclasses.replace(_blank_batch(bucket, 0, None), index=blank_index(mesh, shape))
-    return with_shardings(blank, _layouts(blank, mesh))
+    blank = dataclasses.replace(_blank_batch(bucket, 0, None), index=_blank_index(mesh, shape))
+    return with_shardings(blank, _shardings(blank, mesh))
 
 
-def table_shape(rows: Sequence[Row]) -> TableShape:
-    """The shape that holds the sets of each of these rows. Powers of two keep the number of programs small."""
-    sets = [{piece.allowed[i] for piece in row for i in used_sets(piece)} for row in rows]
+def table_shape(rows: Sequence[PackedRow]) -> TableShape:
+    """The shape that holds the sets of each of these rows. Powers of two keep compilations few."""
+    sets = [{subtree.allowed[i] for subtree in row for i in used_sets(subtree)} for row in rows]
     if not any(sets):
         return None
     highest = max(max(ids, default=0) for ids in set().union(*sets))
@@ -169,7 +175,7 @@ def table_shape(rows: Sequence[Row]) -> TableShape:
 
 
 def _blank_batch(bucket: Bucket, first: int, table: TableShape) -> Batch:
-    """On the host, and without its index. A row is not initialised until `_write_row` writes it."""
+    """A batch on the host, without its index. A row is not initialised until `_write_row` writes it."""
     shape = bucket.rows, bucket.length
     names = ("tokens", "positions", "end", "states", "actions", "slots", *(["sets"] if table else []))
     arrays: dict[str, Any] = {name: np.empty(shape, np.int32) for name in names} | {"index": None}
@@ -179,28 +185,117 @@ def _blank_batch(bucket: Bucket, first: int, table: TableShape) -> Batch:
     return Batch(**arrays, num_actions=np.zeros(bucket.rows, np.int32), offsets=offsets, bucket=bucket)
 
 
-def _write_row(batch: Batch, r: int, row: Row) -> None:
+def _write_row(batch: Batch, r: int, row: PackedRow) -> None:
     for array in (batch.tokens, batch.positions, batch.states, batch.actions, batch.slots):
         array[r] = 0
     batch.end[r] = np.arange(1, batch.bucket.length + 1)  # Padding sees itself alone.
     if batch.sets is not None:
         batch.sets[r], batch.allowed[r] = -1, 0
     numbers: dict[TokenSet, int] = {}
-    for start, piece in starts(row):
-        tree = lay_out(piece)
+    for start, subtree in with_columns(row):
+        tree = lay_out(subtree)
         span = slice(start, start + len(tree.tokens))
-        batch.tokens[r, span], batch.positions[r, span], batch.end[r, span] = tree.tokens, tree.depths, start + tree.end
+        batch.tokens[r, span] = tree.tokens
+        batch.positions[r, span] = tree.depths
+        batch.end[r, span] = start + tree.end
         taken = slice(batch.num_actions[r], batch.num_actions[r] + len(tree.actions))
-        batch.states[r, taken], batch.actions[r, taken] = start + tree.parents[tree.actions], tree.tokens[tree.actions]
-        batch.slots[r, start + tree.actions], batch.num_actions[r] = np.arange(taken.start, taken.stop), taken.stop
-        for i in used_sets(piece):
-            batch.sets[r, taken][tree.sets[tree.actions] == i] = numbers.setdefault(piece.allowed[i], len(numbers))
+        batch.states[r, taken] = start + tree.parents[tree.actions]
+        batch.actions[r, taken] = tree.tokens[tree.actions]
+        batch.slots[r, start + tree.actions] = np.arange(taken.start, taken.stop)
+        batch.num_actions[r] = taken.stop
+        for i in used_sets(subtree):
+            batch.sets[r, taken][tree.sets[tree.actions] == i] = numbers.setdefault(subtree.allowed[i], len(numbers))
     for ids, number in numbers.items():
         bits = np.zeros(8 * batch.allowed.shape[2], bool)
         bits[list(ids)] = True
         batch.allowed[r, number] = np.packbits(bits)
 
 
-def _layouts(tree: Batch | ActionIndex, mesh: Mesh) -> Any:
+def _shardings(tree: Batch | ActionIndex, mesh: Mesh) -> Any:
     layouts = jax.tree.map(lambda x: sharding(mesh, x.shape, ("rows",)), tree)
     return layouts.replace(offsets=replicated(mesh)) if isinstance(tree, Batch) else layouts
+
+
+class Packed:
+    """A minibatch in which each path has its place. Nothing is on a device until a microbatch is taken.
+
+    Attributes:
+      buckets: the shape of each microbatch.
+      spans: the places at which each starts and stops.
+      is_partial: for each, whether it holds a part of some group and not all of it.
+      split_groups: how many groups lie in several microbatches.
+      rows: how many rows are not empty.
+      tokens: how many tokens there are. A shared one counts once, even if several rows repeat it.
+      actions: how many actions there are, counted in the same way.
+      visible: the sum, over those tokens, of how many each attends to.
+    """
+
+    def __init__(
+        self, outlines: Sequence[Outline], parts: Sequence[tuple[Bucket, list[PackedRow]]], shape: Shape, mesh: Mesh
+    ) -> None:
+        self._shape, self._mesh = shape, mesh
+        self._rows = [rows for _, rows in parts]
+        self._table = table_shape([row for rows in self._rows for row in rows])
+        self.buckets = [bucket for bucket, _ in parts]
+        self.spans = list(itertools.pairwise(itertools.accumulate((x.tokens for x in self.buckets), initial=0)))
+        if self.spans[-1][1] > np.iinfo(np.int32).max:
+            raise UserError("A minibatch has more than 2**31 tokens. Raise minibatches, or lower batch_size.")
+        members = [{subtree.group for row in rows for subtree in row} for rows in self._rows]
+        homes = collections.Counter(b for groups in members for b in groups)
+        self.is_partial = [any(homes[b] > 1 for b in groups) for groups in members]
+        self.split_groups = sum(count > 1 for count in homes.values())
+        self.rows = sum(map(len, self._rows))
+        self.tokens = sum(x.size for x in outlines)
+        self.actions = sum(x.actions for x in outlines)
+        self.visible = sum(x.visible for x in outlines)
+
+    @property
+    def microbatches(self) -> Sequence[Batch]:
+        """The microbatches, at least one. Each is built when it is taken, so a loop holds few at a time."""
+        return _LazyBatches(self._build, range(len(self.buckets)))
+
+    def chosen(self, flags: Sequence[bool]) -> Sequence[Batch]:
+        """The microbatches whose flag is true."""
+        return _LazyBatches(self._build, np.flatnonzero(flags).tolist())
+
+    @functools.cached_property
+    def index(self) -> ActionIndex:
+        """The index, on the mesh. This host locates only the episodes that its own devices look up."""
+        count, size, length = self._shape
+        index = _blank_index(self._mesh, self._shape)
+        is_own = own_rows(self._mesh, len(index.places))
+        index.places[is_own] = -1
+        places = index.places[: count * size].reshape(count, size, length)
+        ahead = index.ahead[: count * size].reshape(count, size)
+        own_groups = set((np.flatnonzero(is_own) // max(size, 1)).tolist())
+        steps = np.zeros((count, size), int)  # Of each episode, up to the last action that was located.
+        for bucket, (first, _), rows in zip(self.buckets, self.spans, self._rows, strict=True):
+            for r, row in enumerate(rows):
+                for start, subtree in with_columns(row):
+                    if subtree.group not in own_groups:
+                        continue
+                    offset = first + r * bucket.length + start
+                    for path, nodes, last in locate(subtree):
+                        episode = subtree.group, path.trajectory
+                        places[episode][path.steps.start : path.steps.stop] = offset + nodes
+                        if path.steps.stop > steps[episode]:
+                            steps[episode], ahead[episode] = path.steps.stop, offset + last
+        return place_index(index, self._mesh)
+
+    def _build(self, i: int) -> Batch:
+        first, _ = self.spans[i]
+        return build_batch(self._mesh, self._rows[i], self.buckets[i], self.index, first, self._table)
+
+
+class _LazyBatches(Sequence[Batch]):
+    def __init__(self, build: Callable[[int], Batch], numbers: Sequence[int]) -> None:
+        self._build, self._numbers = build, numbers
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, i: Any) -> Any:
+        return _LazyBatches(self._build, self._numbers[i]) if isinstance(i, slice) else self._build(self._numbers[i])
+
+    def __iter__(self) -> Any:
+        return map(self._build, self._numbers)

@@ -1,36 +1,62 @@
-"""From parameters and a packed batch to `[B, G, T]` readouts, without ever holding the logits of all tokens."""
+"""Readouts: the numbers that a model gives for each action, such as `logp`, `entropy` and `value`.
 
+`read_together` is the forward pass of training. It runs the decoder over packed rows, takes the hidden state before
+each action, reduces the logits a chunk at a time so that those of all tokens never exist at once, and unpacks the
+results to `[B, G, T]`. `readouts` does that for one model, and `read_groups` for trajectories on the host.
+"""
+
+import collections
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 from jax.sharding import Mesh
 
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models import Q_HEADS, Decoder, Params, action_values, state_values, straight_through, unembedding
+from jaxrl_lm.runtime import _cpu as cpu
 from jaxrl_lm.runtime._attention import tree_attention
-from jaxrl_lm.runtime._compiler import compiler_options
-from jaxrl_lm.runtime._mesh import GATHERED, TRAINING, constrain, gather_layer, gather_rounded, on_cpu, row_shards
-from jaxrl_lm.runtime._packing import Batch, by_episode
-from jaxrl_lm.runtime._queue import sum_results
+from jaxrl_lm.runtime._mesh import GATHERED, TRAINING, constrain, gather_layer, gather_rounded, power_of_two, row_shards
+from jaxrl_lm.runtime._microbatches import fill_rows
+from jaxrl_lm.runtime._packing import (
+    ActionIndex,
+    Batch,
+    Bucket,
+    PackedRow,
+    TableShape,
+    build_batch,
+    by_episode,
+    place_index,
+    table_shape,
+    with_columns,
+)
+from jaxrl_lm.runtime._trees import Trajectory, TrajectoryGroup, locate, outline, token_ids
 from jaxrl_lm.vocabulary import EXCLUDED
 
-# Actions per device whose logits exist at one time, on a CPU and elsewhere.
-_CHUNK = {True: 128, False: 512}
-# A CPU is short of time and not of memory. It keeps up to this many logits for the backward pass.
-_MOST_KEPT = 2**26
+if TYPE_CHECKING:
+    from jaxrl_lm.runtime._model import Model
+
+_SHORTEST_ROW = 64
+_FULL_ROW = 256  # A call with more tokens takes several rows, unless its paths need longer ones.
+Readouts = dict[str, jax.Array]
+Reading = list[list[dict[str, np.ndarray]]]  # Of one call: by group, by trajectory and by name.
+# From the wide outputs of several models, by model and name, and the actions, to one number per action, by name.
+Joint = Callable[[Mapping[str, Mapping[str, jax.Array]], jax.Array], Readouts]
 
 
-def _chosen(logits: jax.Array, action: jax.Array) -> jax.Array:
+def _at_action(logits: jax.Array, action: jax.Array) -> jax.Array:
     # A masked sum, unlike a gather, needs no communication when the vocabulary is sharded.
     return jnp.where(jnp.arange(logits.shape[-1]) == action[..., None], logits, 0).sum(-1)
 
 
 def _logp(logits: jax.Array, action: jax.Array) -> jax.Array:
-    return _chosen(logits, action) - jax.nn.logsumexp(logits, -1)
+    return _at_action(logits, action) - jax.nn.logsumexp(logits, -1)
 
 
 def _entropy(logits: jax.Array, action: jax.Array) -> jax.Array:
@@ -46,25 +72,21 @@ def _mean_logp(logits: jax.Array, action: jax.Array, allowed: jax.Array | None =
     return logits.mean(-1, where=allowed) - jax.nn.logsumexp(logits, -1)
 
 
-# The outputs that have an entry for every token, each with the head that it needs.
+# The wide outputs, which have an entry for every token of the vocabulary, each with the head that it needs.
 WIDE_OUTPUTS: dict[str, str | None] = {"logits": None} | {f"{head}_logits": head for head in Q_HEADS}
-# Readouts that reduce one of those.
+# The readouts that reduce a wide output: its name, and a function of it and the action.
 _REDUCTIONS: dict[str, tuple[str, Callable[[jax.Array, jax.Array], jax.Array]]] = {
     "logp": ("logits", _logp),
     "entropy": ("logits", _entropy),
     "log_partition": ("logits", _log_partition),
     "mean_logp": ("logits", _mean_logp),
-    **{head: (f"{head}_logits", _chosen) for head in Q_HEADS},
+    **{head: (f"{head}_logits", _at_action) for head in Q_HEADS},
     **{f"{head}_logp": (f"{head}_logits", _logp) for head in Q_HEADS},
 }
 _VALUES = ("value", "value_after", "value_ahead")  # The last is what bootstrap values are taken from.
 # Every readout, with the head that it needs. Each is one number per action, but `hidden` is a vector.
 READOUTS = {name: WIDE_OUTPUTS[wide] for name, (wide, _) in _REDUCTIONS.items()} | dict.fromkeys(_VALUES, "value")
 READOUTS["hidden"] = None
-
-Readouts = dict[str, jax.Array]
-# From the wide outputs of several models, by model and name, and the actions, to one number per action, by name.
-Joint = Callable[[Mapping[str, Mapping[str, jax.Array]], jax.Array], Readouts]
 
 
 def check_readouts(params: Params, names: Sequence[str], temperature: Any) -> None:
@@ -93,9 +115,10 @@ def read_together(
     temperature: Any,
     joint: Joint = lambda *_: {},
 ) -> tuple[dict[str, Readouts], Readouts]:
-    """The readouts of several models, and what `joint` makes of those wide outputs that `names` lists.
+    """Runs several models over a packed batch. Returns their readouts, and what `joint` makes of their wide outputs.
 
-    Where an action was chosen from a set, every wide output is `EXCLUDED` outside it.
+    `decoders`, `params` and `names` are by model. `joint` gets the wide outputs that `names` lists. Where an action was
+    chosen from a set of tokens, every wide output is `EXCLUDED` outside the set.
     """
     hidden = {key: _hidden_states(decoders[key], mesh, params[key], batch) for key in names}
     wide = {key: _wide_outputs(decoders[key], mesh, params[key], temperature, len(batch.tokens)) for key in names}
@@ -109,30 +132,30 @@ def read_together(
             reduced[key] = {
                 name: fn(outputs[key](x), action) for name, (x, fn) in reductions.items() if name in names[key]
             }
-        return reduced, joint(
-            {key: {x: outputs[key](x) for x in WIDE_OUTPUTS if x in names[key]} for key in names}, action
-        )
+        for_joint = {key: {x: outputs[key](x) for x in WIDE_OUTPUTS if x in names[key]} for key in names}
+        return reduced, joint(for_joint, action)
 
     rows_per_device = -(-len(batch.tokens) // row_shards(mesh))
-    chunk = max(_CHUNK[on_cpu(mesh)] // rows_per_device, 1)
+    chunk = max(cpu.sizes_for(mesh).logit_chunk // rows_per_device, 1)
     states = {key: jnp.take_along_axis(x, batch.states[:, :, None], 1) for key, x in hidden.items()}
     logits = batch.tokens.size * max(decoders[key].config.vocab_size for key in names)
-    keep = on_cpu(mesh) and logits <= _MOST_KEPT and not any(decoders[key].remat for key in names)
+    keep = cpu.keeps_logits(mesh, logits) and not any(decoders[key].remat for key in names)
     own, joined = _map_chunks(read, (states, batch.sets, batch.actions), chunk, batch.num_actions.max(), keep)
 
+    # So far a row lists its distinct actions from the left. They go back to their tokens, and from there to episodes.
     def of_tokens(by_slot: jax.Array) -> jax.Array:
         return jax.vmap(lambda row, slots: row[slots])(by_slot, batch.slots)
 
-    gather = functools.partial(by_episode, mesh, batch)
-    own, joined = jax.tree.map(lambda x: gather(of_tokens(x)), (own, joined))
+    unpack = functools.partial(by_episode, mesh, batch)
+    own, joined = jax.tree.map(lambda x: unpack(of_tokens(x)), (own, joined))
     for key in names:
         if "hidden" in names[key]:
-            own[key]["hidden"] = gather(of_tokens(states[key]))
+            own[key]["hidden"] = unpack(of_tokens(states[key]))
         for name in (name for name in _VALUES if name in names[key]):
             values = state_values(params[key], hidden[key])
             if name == "value":
                 values = of_tokens(jnp.take_along_axis(values, batch.states, 1))
-            own[key][name] = gather(values, ahead=name == "value_ahead")
+            own[key][name] = unpack(values, ahead=name == "value_ahead")
     return own, joined
 
 
@@ -143,20 +166,30 @@ def read_all(
     batches: Sequence[Batch],
     names: tuple[str, ...],
     temperature: float = 1.0,
-) -> dict[str, jax.Array]:
+) -> Readouts:
     """The readouts of one or more microbatches together. Each is 0 outside its own actions, so they add up."""
-    program = outermost_readouts(mesh)
-    return sum_results(mesh, lambda batch: program(decoder, mesh, params, batch, names, temperature), batches)
+    read = outermost_readouts(mesh)
+    return sum_results(mesh, lambda batch: read(decoder, mesh, params, batch, names, temperature), batches)
+
+
+def sum_results(mesh: Mesh, fn: Callable[[Any], Any], inputs: Sequence[Any]) -> Any:
+    """Sums `fn` over the inputs in the memory of one call. Each is taken while the devices work on the one before."""
+    total = fn(inputs[0])
+    for x in inputs[1:]:
+        cpu.wait_for_memory(mesh, total)
+        total = optax.tree.add(total, fn(x))
+    return total
 
 
 @functools.cache
 def outermost_readouts(mesh: Mesh) -> Callable[..., Readouts]:
+    """`readouts` with the mesh's compiler options, which only an outermost `jit` can take."""
     static = ("decoder", "mesh", "names")
-    return jax.jit(inspect.unwrap(readouts), static_argnames=static, compiler_options=compiler_options(mesh))
+    return jax.jit(inspect.unwrap(readouts), static_argnames=static, compiler_options=cpu.compiler_options(mesh))
 
 
 def _hidden_states(decoder: Decoder, mesh: Mesh, params: Params, batch: Batch) -> jax.Array:
-    """`[R, L, width]`, after each token."""
+    """Runs the decoder over packed rows. Returns the `[R, L, width]` hidden state after each token."""
     attention = tree_attention(mesh, batch.end, batch.positions, decoder)
 
     def attend(query: jax.Array, key: jax.Array, value: jax.Array, _: None, **layer: Any) -> tuple[jax.Array, None]:
@@ -173,7 +206,7 @@ def _hidden_states(decoder: Decoder, mesh: Mesh, params: Params, batch: Batch) -
 
 
 def _is_allowed(table: jax.Array, sets: jax.Array, vocab_size: int) -> jax.Array:
-    """`[R, N, vocabulary]`, from each row's table of sets and `[R, N]` indices into it. -1 allows every token."""
+    """The `[R, N, vocabulary]` mask from each row's table of sets and `[R, N]` indices. -1 allows all tokens."""
     packed = jnp.take_along_axis(table, sets[..., None], 1)
     return jnp.unpackbits(packed, -1, count=vocab_size).astype(bool) | (sets[..., None] < 0)
 
@@ -181,7 +214,7 @@ def _is_allowed(table: jax.Array, sets: jax.Array, vocab_size: int) -> jax.Array
 def _wide_outputs(
     decoder: Decoder, mesh: Mesh, params: Params, temperature: Any, rows: int
 ) -> Callable[..., jax.Array]:
-    """A function from hidden states, the allowed tokens (or None) and a name in WIDE to that output.
+    """A function from hidden states, the allowed tokens (or None) and a wide output's name to that output.
 
     Its matrices are gathered here, once, and each shard of the rows has a copy of its own. Their gradients are then
     added up once, and not after every chunk.
@@ -190,7 +223,7 @@ def _wide_outputs(
 
     def product(fn: Callable[[jax.Array, jax.Array], jax.Array], matrix: jax.Array) -> Callable[..., jax.Array]:
         whole = constrain(mesh, matrix, ("vocab", "width"), GATHERED)
-        if mesh.size == 1 and on_cpu(mesh):
+        if cpu.on_one_cpu(mesh):
             return lambda hidden: fn(hidden, whole)
 
         @functools.partial(jax.checkpoint, prevent_cse=False)  # Or each chunk would keep a float32 copy.
@@ -244,3 +277,90 @@ def _map_chunks(fn: Callable[..., Any], inputs: tuple[Any, ...], chunk: int, use
 
     pieces = jax.lax.map(apply, (jnp.arange(0, length, chunk), *jax.tree.map(split, inputs)))
     return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(rows, -1)[:, :length], pieces)
+
+
+def read_groups(
+    model: "Model", calls: Sequence[Sequence[TrajectoryGroup]], names: Sequence[str], temperature: float = 1.0
+) -> list[Reading]:
+    """Reads a model outside the gradient. Returns the named readouts by call, group and trajectory, on the host.
+
+    All hosts call it together, with the same arguments. A readout's last bits depend on the compiled shape and on its
+    place in its row. So each call gets rows of its own, in a shape that follows from that call alone, and a device
+    reads one row at a time. A call's numbers are then the same, bit for bit, whatever the other calls.
+    """
+    check_readouts(model.params, names, temperature)
+    readings = [[[_blank_readouts(model, x, names) for x in group.trajectories] for group in call] for call in calls]
+    waiting: dict[tuple[Bucket, TableShape], list[tuple[PackedRow, Reading]]] = collections.defaultdict(list)
+
+    def read_waiting(bucket: Bucket, table: TableShape) -> None:
+        rows, targets = zip(*waiting.pop((bucket, table)), strict=True)
+        batch = build_batch(model.mesh, rows, bucket, _every_token(model.mesh, bucket), table=table)
+        read = outermost_readouts(model.mesh)
+        arrays = read(model.decoder, model.mesh, model.params, batch, tuple(sorted(set(names))), float(temperature))
+        arrays = jax.device_get(arrays)
+        for r, (row, reading) in enumerate(zip(rows, targets, strict=True)):
+            _store(reading, row, {name: x[r, 0] for name, x in arrays.items()})
+
+    for call, reading in zip(calls, readings, strict=True):
+        bucket, rows = _pack_call(model, call if "value_ahead" in names else _without_next_states(call))
+        shape = bucket, table_shape(rows)
+        for row in rows:
+            waiting[shape].append((row, reading))
+            if len(waiting[shape]) == bucket.rows:
+                read_waiting(*shape)
+    for shape in list(waiting):
+        read_waiting(*shape)
+    return readings
+
+
+def reading_bucket(mesh: Mesh, longest: int, tokens: int) -> Bucket:
+    """The microbatch for a call of `tokens` tokens, counting shared ones once, whose longest path has `longest`.
+
+    Powers of two keep compilations few. Room beside the longest path lets others share its start.
+    """
+    length = min(tokens, max(longest * 5 // 4, _FULL_ROW))
+    return Bucket(row_shards(mesh), power_of_two(length, _SHORTEST_ROW))
+
+
+def _pack_call(model: "Model", groups: Sequence[TrajectoryGroup]) -> tuple[Bucket, list[PackedRow]]:
+    """The shape and the rows of one call. Refuses what the model cannot read."""
+    config = model.decoder.config
+    outlines = list(map(outline, groups))
+    paths = [path for x in outlines for path in x.paths]
+    for ids in (x for path in paths for x in (path.ids, path.next_state) if x is not None):
+        if len(ids) > config.context_length:
+            limit = config.context_length
+            raise UserError(f"An episode has {len(ids)} tokens, more than the model's context of {limit}.")
+        if (highest := token_ids(ids).max()) >= config.vocab_size:
+            raise UserError(f"Token ids must be from 0 to {config.vocab_size - 1}, not {highest}.")
+    bucket = reading_bucket(model.mesh, max((x.size for x in paths), default=1), sum(x.size for x in outlines))
+    return bucket, fill_rows(outlines, bucket.length)
+
+
+def _every_token(mesh: Mesh, bucket: Bucket) -> ActionIndex:
+    """The index with which the readouts are `[R, 1, L]`, by token, whatever the groups."""
+    places = np.arange(bucket.tokens, dtype=np.int32).reshape(bucket.rows, bucket.length)
+    return place_index(ActionIndex(places, places[:, -1], (bucket.rows, 1, bucket.length)), mesh)
+
+
+def _without_next_states(groups: Sequence[TrajectoryGroup]) -> list[TrajectoryGroup]:
+    return [
+        TrajectoryGroup(group.prompt, [dataclasses.replace(x, next_state=()) for x in group.trajectories])
+        for group in groups
+    ]
+
+
+def _blank_readouts(model: "Model", trajectory: Trajectory, names: Sequence[str]) -> dict[str, np.ndarray]:
+    count, width = np.count_nonzero(trajectory.is_action), model.decoder.config.width
+    return {name: np.zeros((count, width) if name == "hidden" else count, np.float32) for name in names}
+
+
+def _store(reading: Reading, row: PackedRow, by_token: dict[str, np.ndarray]) -> None:
+    """Copies the readouts of a row to the trajectories whose actions are in it."""
+    for start, subtree in with_columns(row):
+        for path, nodes, ahead in locate(subtree):
+            for name, values in by_token.items():
+                places = np.append(nodes[:-1], ahead) if name == "value_ahead" else nodes
+                reading[subtree.group][path.trajectory][name][path.steps.start : path.steps.stop] = values[
+                    start + places
+                ]

@@ -1,47 +1,20 @@
-"""Sampling: a paged KV cache, one decode loop, and the engine that schedules requests on them."""
+"""Samples from a model: a paged KV cache, one decode loop, and the engine that schedules requests on them.
 
-from jaxrl_lm.sampling._cache import CachedModel, prefill_prompts
-from jaxrl_lm.sampling._critics import Guidance, describe_head, head_meanings, why_values_unusable
-from jaxrl_lm.sampling._decoding import Decoding, Prefixes
-from jaxrl_lm.sampling._draw import DrawSettings, check_allowed, fold_each
-from jaxrl_lm.sampling._engine import Engine, share_memory
-from jaxrl_lm.sampling._function import sample
-from jaxrl_lm.sampling._kernel_trial import choose_paged_kernel, paged_kernel_error
-from jaxrl_lm.sampling._layout import EngineLayout, choose_layout, default_memory
-from jaxrl_lm.sampling._programs import EngineCalls
-from jaxrl_lm.sampling._requests import Request, Sample
-from jaxrl_lm.sampling._sizes import page_bytes, pages_for, sizes_for
-from jaxrl_lm.sampling._walk import Continuations, cond, while_loop
-from jaxrl_lm.sampling._weights import for_sampling
+_engine     `Engine`: requests, slots, ticks and preemption. Start here
+_decode     the decode loop, and how a token is drawn
+_executor   the engine's jitted functions, and `jaxrl_lm.sample`
+_model      the sampler's weights, and forward passes over the cache
+_attention  attention over the cache, with a kernel for GPUs
+_cache      pages: on the devices, and who holds them
+_layout     how an engine spends its memory
+_guidance   guides and critics
+"""
 
-__all__ = [
-    "CachedModel",
-    "Continuations",
-    "Decoding",
-    "DrawSettings",
-    "Engine",
-    "EngineCalls",
-    "EngineLayout",
-    "Guidance",
-    "Prefixes",
-    "Request",
-    "Sample",
-    "check_allowed",
-    "choose_layout",
-    "choose_paged_kernel",
-    "cond",
-    "default_memory",
-    "describe_head",
-    "fold_each",
-    "for_sampling",
-    "head_meanings",
-    "page_bytes",
-    "paged_kernel_error",
-    "pages_for",
-    "prefill_prompts",
-    "sample",
-    "share_memory",
-    "sizes_for",
-    "while_loop",
-    "why_values_unusable",
-]
+from jaxrl_lm.sampling._attention import choose_paged_kernel, paged_kernel_error
+from jaxrl_lm.sampling._cache import page_bytes, pages_for
+from jaxrl_lm.sampling._decode import Continuations, Decoding, DrawSettings, check_allowed, cond, fold_each, while_loop
+from jaxrl_lm.sampling._engine import Engine, Request, Sample, share_memory
+from jaxrl_lm.sampling._executor import EngineCalls, sample
+from jaxrl_lm.sampling._guidance import Guidance, Prefixes, describe_head, head_meanings, why_values_unusable
+from jaxrl_lm.sampling._layout import EngineLayout, default_memory
+from jaxrl_lm.sampling._model import for_sampling, prefill_prompts

@@ -1,9 +1,12 @@
-"""The scheduler: a fixed number of slots, refilled between ticks from a queue of requests.
+"""The engine: continuous batching over a fixed number of slots, which are refilled between ticks from a queue.
+
+Callers `submit` requests and call `tick` until their samples come back. A tick admits sequences to free slots, prefills
+those pages of their contexts that are not cached, and runs the decode loop (`_decode.py`) for one page of tokens.
 
 A sample's numbers depend on its request alone. Shapes are fixed, a sequence's own lengths decide its pages, and only
 prefilled pages are shared, so a page has the same bits whether it was found in the cache or filled again.
 
-Sequences take pages as they grow. When a shard has none left, its youngest sequences are set aside: they give up their
+Sequences take pages as they grow. When a shard has none left, its youngest sequences are preempted: they give up their
 pages and return to the queue. Later they are decoded again, and are given the tokens that they had in place of new
 ones. That restores every bit of their pages, as a prefill would not. The oldest always goes on, so all come to an end.
 """
@@ -13,27 +16,25 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxrl_lm.errors import UserError
-from jaxrl_lm.runtime import Model
-from jaxrl_lm.sampling._critics import Guidance
-from jaxrl_lm.sampling._draw import DrawSettings, check_allowed
+from jaxrl_lm.models import Tokenizer
+from jaxrl_lm.runtime import Model, sizes_for
+from jaxrl_lm.sampling._cache import Slots, page_hashes, pages_for, window_pages
+from jaxrl_lm.sampling._decode import DrawSettings, check_allowed
+from jaxrl_lm.sampling._executor import EngineCalls, Executor, TickInputs
+from jaxrl_lm.sampling._guidance import Guidance
 from jaxrl_lm.sampling._layout import EngineLayout, choose_layout
-from jaxrl_lm.sampling._pages import page_names
-from jaxrl_lm.sampling._programs import EngineCalls, Executor, TickInputs
-from jaxrl_lm.sampling._requests import Request, Sample
-from jaxrl_lm.sampling._sizes import pages_for, sizes_for, window_pages
-from jaxrl_lm.sampling._slots import Slots
-from jaxrl_lm.sampling._stop_strings import StopStrings
 
 _NOT_FINITE = "The model's logits are not finite, so nothing can be sampled. Check its weights."
 _DEAD_END = "Decoding reached a dead end: the guide allowed no token, or a logit or value was not finite."
 _REASONS = "length", "token", "string"
-# What a slot knows of its sample. `birth` counts the samples that were started before it, and `known` the tokens that
-# it had when it was set aside.
+_MOST_PENDING = 8  # After so many tokens, an unfinished character counts as broken.
+# What a slot knows of its sample. `arrival` counts the samples that were started before it, and `known` the tokens that
+# it had when it was preempted.
 _SEQUENCE = np.dtype(
     [
         ("key", np.uint32, 2),
@@ -44,25 +45,46 @@ _SEQUENCE = np.dtype(
         ("is_restricted", np.bool_),
         ("is_kept", np.bool_),
         ("index", np.int32),
-        ("birth", np.int64),
+        ("arrival", np.int64),
         ("known", np.int32),
     ]
 )
 
 
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A request for `count` samples after one context. It is plain data, which can pass between hosts."""
+
+    context: Sequence[int] | np.ndarray
+    key: tuple[int, int]  # A threefry key's data. Sample g draws its token t with `fold_in(fold_in(key, g), t)`.
+    count: int = 1
+    max_new_tokens: int = 64
+    temperature: float = 1.0  # 0 is greedy.
+    top_k: int | None = None
+    top_p: float | None = None
+    stop: Sequence[str] = ()  # A sample ends with the token that completes one of these in its text.
+    allowed: Sequence[int] | None = None  # The distribution is renormalised on these ids.
+
+
+class Sample(NamedTuple):
+    tokens: np.ndarray  # int32
+    logp: np.ndarray  # float32, under the distribution that each token was drawn from
+    stop_reason: str  # "token", "string" or "length"
+
+
 @dataclasses.dataclass
-class _Job:
+class _PendingRequest:
     """A request whose samples are not all done."""
 
     ticket: Hashable
     request: Request
     context: np.ndarray
-    names: list[bytes]  # Of its context's pages.
+    hashes: list[bytes]  # Of its context's pages.
     allowed: np.ndarray | None  # A bit for each token.
     is_kept: bool
     samples: dict[int, Sample] = dataclasses.field(default_factory=dict)
-    # The tokens and log-probabilities of the samples that are set aside, `[ticks, steps]`.
-    aside: dict[int, tuple[np.ndarray, np.ndarray]] = dataclasses.field(default_factory=dict)
+    # The tokens and log-probabilities of the samples that are preempted, `[ticks, steps]`.
+    preempted: dict[int, tuple[np.ndarray, np.ndarray]] = dataclasses.field(default_factory=dict)
 
 
 class Engine:
@@ -76,7 +98,7 @@ class Engine:
       memory: the bytes that it may take on each device.
       slots: how many sequences decode at once.
       tensor: how many devices share each matrix.
-      guide: changes the logits of each token. Programs are compiled once for equal guides.
+      guide: changes the logits of each token. Equal guides share their compiled code.
       critics: the models and functions that the guide reads.
       max_new_tokens: the most that a request may ask for. A guided engine has room for that many in each tick.
     """
@@ -106,12 +128,12 @@ class Engine:
         )
         self.layout = self._choose_layout(memory, slots=slots, tensor=tensor)
         self._executor = Executor(models, self.layout, self._steps, self._stop_ids, self._guidance)
-        self._empty_the_slots()
+        self._reset_slots()
 
-        self._queue: collections.deque[tuple[_Job, range]] = collections.deque()  # With the samples to start.
-        self._queued = self._births = 0
+        self._queue = collections.deque[tuple[_PendingRequest, range]]()  # With the samples to start.
+        self._queued = self._arrivals = 0
         self._sequences = np.zeros(self.layout.slots, _SEQUENCE)
-        self._jobs: Any = np.full(self.layout.slots, None)
+        self._pending: Any = np.full(self.layout.slots, None)
         self._stop_strings: dict[int, StopStrings] = {}  # By slot.
         # By tick first, so that memory is touched only as far as samples get.
         shape = math.ceil(self._max_new_tokens / self._steps), self.layout.slots, self._steps
@@ -123,19 +145,19 @@ class Engine:
         return bool(self._queue) or bool(self._slots.contexts.any())
 
     def layout_within(self, memory: int) -> EngineLayout:
-        """Its layout with the largest pool that fits this memory."""
+        """The engine's layout with the largest pool that fits this memory."""
         return self._choose_layout(memory, slots=self.layout.slots, tensor=self.layout.tensor)
 
     def resize(self, memory: int) -> None:
-        """Fits the pool to another amount of memory. If its size changes, all sequences are set aside."""
+        """Fits the pool to another amount of memory. If its size changes, all sequences are preempted."""
         if (layout := self.layout_within(memory)) != self.layout:
-            self._set_aside(self._slots.used)
+            self._preempt(self._slots.used)
             self.layout = layout
             self._executor.drop_pools(layout)
-            self._empty_the_slots()
+            self._reset_slots()
 
     def submit(self, ticket: Hashable, request: Request, keep: bool = True) -> None:
-        """Queues a request. A later `tick` gives its samples with the `ticket`, on the hosts that `keep` them."""
+        """Queues a request. A later `tick` returns its samples with the `ticket`, on the hosts that `keep` them."""
         context, new = np.asarray(request.context), request.max_new_tokens
         if not len(context) or request.count < 1 or new < 1:
             raise UserError("A request needs a context of at least one token, and at least one sample of one token.")
@@ -147,68 +169,69 @@ class Engine:
         if context.min() < 0 or context.max() >= self._vocabulary:
             raise UserError(f"Token ids must be from 0 to {self._vocabulary - 1}.")
         check_allowed(request.allowed, self._vocabulary)
-        allowed = (
-            None if request.allowed is None else DrawSettings.of(self._vocabulary, allowed=request.allowed).allowed
-        )
-        job = _Job(ticket, request, context, page_names(context, sizes_for(self._model.mesh).page), allowed, keep)
-        self._queue.append((job, range(request.count)))
+        allowed = None
+        if request.allowed is not None:
+            allowed = DrawSettings.of(self._vocabulary, allowed=request.allowed).allowed
+        hashes = page_hashes(context, sizes_for(self._model.mesh).page)
+        self._queue.append((_PendingRequest(ticket, request, context, hashes, allowed, keep), range(request.count)))
         self._queued += request.count
 
     def tick(self) -> list[tuple[Hashable, list[Sample]]]:
-        """Fills free slots and decodes a few tokens in all. Gives the requests whose samples are then all done."""
+        """Fills free slots and decodes a page of tokens in all. Returns the requests that are then complete."""
         if not self.busy:
             return []
         slots = self._slots
-        self._relieve_full_shards()
+        self._preempt_on_full_shards()
         self._admit()
         for call in slots.prefills():
-            self._executor.make_room(*slots.touched)
+            self._executor.reserve_pages(*slots.touched)
             self._executor.prefill(call)
         slots.move_windows()
         order, inputs = self._tick_inputs()
-        self._executor.make_room(*slots.touched)
+        self._executor.reserve_pages(*slots.touched)
         done = self._collect(order, *self._executor.decode(inputs))
         slots.move_windows()
         return done
 
     def calls(self) -> EngineCalls:
-        """Describes the programs of an idle engine without running them. The parameters may be abstract."""
+        """Describes the jitted calls of an idle engine without making them. The parameters may be abstract."""
         none, tokens = np.zeros(0, int), np.zeros((0, sizes_for(self._model.mesh).page))
         return self._executor.calls(self._slots.prefill_inputs(none, none, none, tokens), self._tick_inputs()[1])
 
-    def _empty_the_slots(self) -> None:
+    def _reset_slots(self) -> None:
         # A sample starts on a new page, but its last page is never written. So this is enough for any sequence.
         mesh, entries = self._model.mesh, pages_for(self._model.mesh, self._max_length)
         shards, window = mesh.size // self.layout.tensor, window_pages(self._model.decoder, mesh)
         self._slots = Slots(self.layout, shards, sizes_for(mesh), entries, window)
         # How many sequences each shard may hold. It falls when pages run out, and rises by one for each that ends.
-        self._most = np.full(shards, self._slots.rows)
+        self._max_running = np.full(shards, self._slots.rows)
 
     def _growing(self) -> np.ndarray:
         """The slots whose sequences may outlast the next tick, and so need a page for it."""
         used = self._slots.used
         return used[self._sequences["limit"][used] - self._slots.drawn[used] > self._steps]
 
-    def _relieve_full_shards(self) -> None:
-        """Sets the youngest sequences aside until each of the others can have its next page."""
+    def _preempt_on_full_shards(self) -> None:
+        """Preempts the youngest sequences until each of the others can have its next page."""
         slots = self._slots
         while len(full := np.flatnonzero(slots.by_shard(self._growing()) > slots.available)):
-            births = np.where(slots.contexts > 0, self._sequences["birth"], -1).reshape(slots.shards, -1)
-            self._set_aside(full * slots.rows + births[full].argmax(1))
-            self._most[full] = slots.by_shard(slots.used)[full]
+            arrivals = np.where(slots.contexts > 0, self._sequences["arrival"], -1).reshape(slots.shards, -1)
+            self._preempt(full * slots.rows + arrivals[full].argmax(1))
+            self._max_running[full] = slots.by_shard(slots.used)[full]
 
-    def _set_aside(self, slots: np.ndarray) -> None:
-        for slot in slots[np.argsort(-self._sequences["birth"][slots])].tolist():
-            job, index = self._jobs[slot], int(self._sequences["index"][slot])
+    def _preempt(self, slots: np.ndarray) -> None:
+        """Returns these slots' sequences to the front of the queue, with the tokens that they have."""
+        for slot in slots[np.argsort(-self._sequences["arrival"][slots])].tolist():
+            pending, index = self._pending[slot], int(self._sequences["index"][slot])
             ticks = max(self._slots.drawn[slot], self._sequences["known"][slot]) // self._steps
-            job.aside[index] = self._tokens[:ticks, slot].copy(), self._logp[:ticks, slot].copy()
-            self._queue.appendleft((job, range(index, index + 1)))
+            pending.preempted[index] = self._tokens[:ticks, slot].copy(), self._logp[:ticks, slot].copy()
+            self._queue.appendleft((pending, range(index, index + 1)))
         self._queued += len(slots)
         self._free(slots)
 
     def _free(self, slots: np.ndarray) -> None:
         self._slots.free(slots)
-        self._jobs[slots], self._sequences[slots] = None, np.zeros((), _SEQUENCE)
+        self._pending[slots], self._sequences[slots] = None, np.zeros((), _SEQUENCE)
         for slot in self._stop_strings.keys() & slots.tolist():
             del self._stop_strings[slot]
 
@@ -217,16 +240,16 @@ class Engine:
         slots = self._slots
         loads, growing = slots.by_shard(slots.used), slots.by_shard(self._growing())
         even = math.ceil((loads.sum() + self._queued) / slots.shards)
-        room = self._most - loads
+        room = self._max_running - loads
         while self._queue and room.max() > 0:
-            job, waiting = self._queue[0]
-            shard = self._choose_shard(job, loads, room, even)
+            pending, waiting = self._queue[0]
+            shard = self._choose_shard(pending, loads, room, even)
             count = int(min(len(waiting), room[shard], max(even - loads[shard], 1)))
-            grows = job.request.max_new_tokens > self._steps
+            grows = pending.request.max_new_tokens > self._steps
             while count:
-                started = slots.start(shard, job.context, job.names, count, growing[shard] + count * grows)
+                started = slots.start(shard, pending.context, pending.hashes, count, growing[shard] + count * grows)
                 if len(started):
-                    self._begin(started, job, waiting[:count])
+                    self._begin(started, pending, waiting[:count])
                     break
                 count //= 2
             room[shard] = room[shard] - count if count else 0
@@ -236,35 +259,36 @@ class Engine:
             if count == len(waiting):
                 self._queue.popleft()
             else:
-                self._queue[0] = job, waiting[count:]
+                self._queue[0] = pending, waiting[count:]
 
-    def _choose_shard(self, job: _Job, loads: np.ndarray, room: np.ndarray, even: int) -> int:
+    def _choose_shard(self, pending: _PendingRequest, loads: np.ndarray, room: np.ndarray, even: int) -> int:
         """A shard that has most of the context, unless it has its even share of sequences. Otherwise the emptiest."""
-        most = 2 * even if job.request.count == 1 else even  # A later turn should find the cache of the last.
-        holders = np.array(self._slots.holders(job.names), int)
+        most = 2 * even if pending.request.count == 1 else even  # A later turn should find the cache of the last.
+        holders = np.array(self._slots.holders(pending.hashes), int)
         shards = holders[(room[holders] > 0) & (loads[holders] < most)]
         if not len(shards):
             shards = np.flatnonzero(room > 0)
         return int(shards[loads[shards].argmin()])
 
-    def _begin(self, slots: np.ndarray, job: _Job, indices: range) -> None:
-        request = job.request
+    def _begin(self, slots: np.ndarray, pending: _PendingRequest, indices: range) -> None:
+        """Records the settings of a request's samples in the slots that they were given."""
+        request = pending.request
         top_k = request.top_k if request.top_k is not None and request.top_k < self._vocabulary else 0
-        settings = request.temperature, top_k, request.top_p or 1, job.allowed is not None, job.is_kept
+        settings = request.temperature, top_k, request.top_p or 1, pending.allowed is not None, pending.is_kept
         self._sequences[slots] = request.key, request.max_new_tokens, *settings, 0, 0, 0
         self._sequences["index"][slots] = np.arange(indices.start, indices.stop)
-        self._sequences["birth"][slots] = self._births + np.arange(len(slots))
-        self._births += len(slots)
-        self._jobs[slots] = job
-        if indices.start in job.aside:  # Those come back one by one.
-            (tokens, logp), slot = job.aside.pop(indices.start), slots[0]
+        self._sequences["arrival"][slots] = self._arrivals + np.arange(len(slots))
+        self._arrivals += len(slots)
+        self._pending[slots] = pending
+        if indices.start in pending.preempted:  # Those come back one by one.
+            (tokens, logp), slot = pending.preempted.pop(indices.start), slots[0]
             self._tokens[: len(tokens), slot], self._logp[: len(tokens), slot] = tokens, logp
             self._sequences["known"][slot] = tokens.size
         if request.stop:
             self._stop_strings |= {slot: StopStrings(self._model.tokenizer, request.stop) for slot in slots.tolist()}
 
     def _tick_inputs(self) -> tuple[np.ndarray, TickInputs]:
-        """Hands out the tick's pages. Gives the slot of each row, with each shard's longest first, and the rows."""
+        """Allocates the tick's pages. Returns the slot of each row, longest first on a shard, and the inputs."""
         slots = self._slots
         pages = slots.grow(self._growing())
         order = np.argsort(-(slots.contexts + slots.drawn).reshape(slots.shards, -1), kind="stable")
@@ -272,11 +296,11 @@ class Engine:
         own, allowed = self._sequences.take(order), None
         if own["is_restricted"].any():
             allowed = np.tile(DrawSettings.of(self._vocabulary).allowed, (len(order), 1))
-            allowed[own["is_restricted"]] = [job.allowed for job in self._jobs[order[own["is_restricted"]]]]
+            allowed[own["is_restricted"]] = [pending.allowed for pending in self._pending[order[own["is_restricted"]]]]
         prompts = np.zeros((len(order), 0 if self._guidance.guide is None else self._max_length), np.int32)
         if self._guidance.guide is not None:
             for row in np.flatnonzero(own["limit"]):
-                context = self._jobs[order[row]].context
+                context = self._pending[order[row]].context
                 prompts[row, : len(context)] = context
         drawn, given = slots.drawn[order], np.full((len(order), self._steps), -1, np.int32)
         is_known = drawn < own["known"]
@@ -318,16 +342,17 @@ class Engine:
         return self._finish(used[has_ended], reasons[has_ended]) if has_ended.any() else []
 
     def _finish(self, slots: np.ndarray, reasons: np.ndarray) -> list[tuple[Hashable, list[Sample]]]:
+        """Turns ended sequences into samples and frees their slots. Returns the requests that are complete."""
         done, is_kept = [], self._sequences["is_kept"][slots]
         kept = slots[is_kept]
-        columns = kept, self._jobs[kept], self._sequences["index"][kept], self._slots.drawn[kept], reasons[is_kept]
-        for slot, job, index, length, reason in zip(*(x.tolist() for x in columns), strict=True):
+        columns = kept, self._pending[kept], self._sequences["index"][kept], self._slots.drawn[kept], reasons[is_kept]
+        for slot, pending, index, length, reason in zip(*(x.tolist() for x in columns), strict=True):
             ticks = -(-length // self._steps)
             tokens, logp = self._tokens[:ticks, slot].flatten(), self._logp[:ticks, slot].flatten()
-            job.samples[index] = Sample(tokens[:length], logp[:length], _REASONS[reason])
-            if len(job.samples) == job.request.count:
-                done.append((job.ticket, [job.samples[i] for i in range(job.request.count)]))
-        self._most = np.minimum(self._most + self._slots.by_shard(slots), self._slots.rows)
+            pending.samples[index] = Sample(tokens[:length], logp[:length], _REASONS[reason])
+            if len(pending.samples) == pending.request.count:
+                done.append((pending.ticket, [pending.samples[i] for i in range(pending.request.count)]))
+        self._max_running = np.minimum(self._max_running + self._slots.by_shard(slots), self._slots.rows)
         self._free(slots)
         return done
 
@@ -338,3 +363,43 @@ def share_memory(engines: Sequence[Engine], memory: int) -> None:
     for number, engine in enumerate(sorted(engines, key=lambda x: x.layout_within(memory).cache_bytes)):
         engine.resize(engine.layout.bytes - engine.layout.cache_bytes + left // (len(engines) - number))
         left -= engine.layout.cache_bytes
+
+
+class StopStrings:
+    """Finds stop strings in one sample as it grows, in its text both with control tokens and without them."""
+
+    def __init__(self, tokenizer: Tokenizer, strings: Sequence[str]) -> None:
+        self._tokenizer = tokenizer
+        self._texts = _token_texts(tokenizer)
+        self._strings = strings
+        self._longest = max(map(len, strings))
+        self._ends = ["", ""]  # Of both texts, before the pending tokens.
+        self._pending: list[int] = []  # Tokens that end inside a character.
+
+    def first_end(self, tokens: Sequence[int]) -> int | None:
+        """Reads the next tokens. Returns how many of them it takes to complete a string, if they do."""
+        if not self._pending:
+            # Most often no token ends inside a character and no string is found, and then one search is enough.
+            texts = [end + "".join(map(text, tokens)) for end, text in zip(self._ends, self._texts, strict=True)]
+            if not any(string in text for string in (*self._strings, "\ufffd") for text in texts):
+                self._ends = [text[-self._longest :] for text in texts]
+                return None
+        return next((count for count, token in enumerate(tokens, 1) if self.completed_by(token)), None)
+
+    def completed_by(self, token: int) -> bool:
+        """Reads the next token, and says whether the text then holds one of the strings."""
+        self._pending.append(token)
+        spelled = "".join(self._tokenizer.pieces(self._pending))
+        shown = self._tokenizer.decode(self._pending, stop_ids=())
+        texts = [self._ends[0] + spelled, self._ends[1] + shown]
+        if not shown.endswith("\ufffd") or len(self._pending) == _MOST_PENDING:
+            self._ends = [text[-self._longest :] for text in texts]
+            self._pending.clear()
+        return any(string in text for string in self._strings for text in texts)
+
+
+@functools.lru_cache(8)
+def _token_texts(tokenizer: Tokenizer) -> tuple[Callable[[int], str], ...]:
+    """The text of a single token, with control tokens spelled out and without them."""
+    spelled = functools.cache(lambda token: tokenizer.pieces([token])[0])
+    return spelled, functools.cache(lambda token: tokenizer.decode([token], stop_ids=()))

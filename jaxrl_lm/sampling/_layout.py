@@ -1,18 +1,31 @@
-"""How an engine spends its memory: the layout of its weights, its slots and the size of its pool."""
+"""How an engine spends its memory: the sharding of its weights, its slots and the size of its KV cache."""
 
 import bisect
-import collections
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from jaxrl_lm.hosts import in_lockstep
-from jaxrl_lm.runtime import Model, device_memory, on_cpu, row_shards, usable_memory
-from jaxrl_lm.sampling._sizes import layer_page_bytes, pages_for, sizes_for, window_layers, window_pages
-from jaxrl_lm.sampling._weights import for_sampling, shard_shape, weight_bytes
+from jaxrl_lm.models import Decoder, cast_matrices, unembedding
+from jaxrl_lm.runtime import (
+    GATHERED,
+    Model,
+    cpu,
+    device_memory,
+    on_cpu,
+    param_shardings,
+    row_shards,
+    sizes_for,
+    slice_sizes,
+    usable_memory,
+)
+from jaxrl_lm.sampling._cache import page_bytes, pages_for, window_pages
+from jaxrl_lm.sampling._model import for_sampling
 
 _OVERBOOKING = 4  # Few samples reach the limit, so by default a slot needs pages for only a quarter of `max_length`.
 _WIDEST_TENSOR = 8  # More devices share a matrix only if the model does not fit otherwise.
@@ -86,16 +99,16 @@ def default_memory(models: Sequence[Model], beside: Iterable[Model] = ()) -> int
     if on_cpu(mesh):
         return None
     leaves = {id(x): x for model in (*models, *beside) for x in jax.tree.leaves(model.params)}.values()
-    stored = sum(math.prod(shard_shape(x)) * x.dtype.itemsize for x in leaves)
+    stored = sum(_Shard.of(x).bytes for x in leaves)
     tensor = max(x for x in [1, *_tensor_sizes(mesh)] if x <= _near_devices(mesh))
-    copied = sum(weight_bytes(model, tensor).copied for model in models)
+    copied = sum(_weight_bytes(model, tensor).copied for model in models)
     with in_lockstep(mesh.is_multi_process):
         limit = usable_memory(device_memory() or 0)
     return int(copied + (limit - stored - copied) // 3)
 
 
 def _tensor_sizes(mesh: Mesh) -> list[int]:
-    """From the smallest on. A CPU keeps the model's own size for as long as that fits."""
+    """The values of `tensor` to try, rising. A CPU keeps the model's own for as long as that fits."""
     least = mesh.shape["tensor"] if on_cpu(mesh) else 1
     powers = {2**i for i in range(mesh.size.bit_length())}
     return sorted(x for x in powers | {mesh.shape["tensor"]} if x >= least and mesh.size % x == 0)
@@ -103,8 +116,7 @@ def _tensor_sizes(mesh: Mesh) -> list[int]:
 
 def _near_devices(mesh: Mesh) -> int:
     """How many neighbours on the mesh have fast links to each other: the GPUs of a node, or chips of a TPU slice."""
-    slices = collections.Counter(getattr(device, "slice_index", None) for device in mesh.devices.flat)
-    return min(*slices.values(), _WIDEST_TENSOR)
+    return min(*slice_sizes(mesh.devices.flat), _WIDEST_TENSOR)
 
 
 class _Candidate:
@@ -112,16 +124,17 @@ class _Candidate:
 
     def __init__(self, models: Sequence[Model], tensor: int, max_length: int, guided_tokens: int) -> None:
         self.tensor, self._max_length, self._guided_tokens = tensor, max_length, guided_tokens
-        self._weights = [weight_bytes(model, tensor) for model in models]
+        self._weights = [_weight_bytes(model, tensor) for model in models]
         self._decoders = [for_sampling(model, tensor)[0] for model in models]
         self._mesh = mesh = for_sampling(models[0], tensor)[1]
         self._entries = pages_for(mesh, max_length)
 
-        # A guided sample stays in its tail, so there is no window to move through the pool.
-        narrow = 0 if guided_tokens else len(window_layers(self._decoders[0], mesh, max_length))
-        self._window = window_pages(self._decoders[0], mesh) if narrow else 0
-        self._window_page_bytes = narrow * layer_page_bytes(self._decoders[0], mesh)
-        self._all_layers_bytes = sum(x.config.num_layers * layer_page_bytes(x, mesh) for x in self._decoders)
+        # Windowed layers get a pool of their own if sequences can leave pages behind. A guided one stays in its tail.
+        window = window_pages(self._decoders[0], mesh)
+        windowed = len(self._decoders[0].config.local_layers) if window < self._entries and not guided_tokens else 0
+        self._window = window if windowed else 0
+        self._window_page_bytes = windowed * _layer_page_bytes(self._decoders[0], mesh)
+        self._all_layers_bytes = sum(x.config.num_layers * _layer_page_bytes(x, mesh) for x in self._decoders)
         hidden = sum(4 * x.config.width for x in self._decoders)
         self._page_bytes = self._all_layers_bytes - self._window_page_bytes + hidden
 
@@ -130,7 +143,7 @@ class _Candidate:
         rows = math.ceil(slots / shards) if slots else self._default_rows(max(sequences, 1), memory)
         # One sequence of any length always fits. A sample starts on a new page, but its last page is never written.
         pages = range(self._entries, rows * self._entries + 1)
-        return self._with(rows, _last(pages, lambda count: self._with(rows, count).bytes <= memory))
+        return self._with(rows, _last_true(pages, lambda count: self._with(rows, count).bytes <= memory))
 
     def cost(self, layout: EngineLayout, sequences: int) -> float:
         """The time for one token of every sequence, in bytes that a device could read meanwhile."""
@@ -149,42 +162,89 @@ class _Candidate:
 
         limit = sizes_for(self._mesh).slots * (1 if on_cpu(self._mesh) else self.tensor)
         wanted = math.ceil(sequences / row_shards(self._mesh))
-        waves = math.ceil(wanted / _last(range(1, limit + 1), fits))
+        waves = math.ceil(wanted / _last_true(range(1, limit + 1), fits))
         return math.ceil(wanted / waves)
 
     def _with(self, rows: int, pages: int) -> EngineLayout:
         """The layout with so many slots and pages on each shard."""
         # A context holds the pages of all its layers until it has been read.
-        narrow = min(pages, rows * (self._window + 1) + self._entries) if self._window else 0
+        windowed = min(pages, rows * (self._window + 1) + self._entries) if self._window else 0
         return EngineLayout(
             tensor=self.tensor,
             slots=rows * row_shards(self._mesh),
             pages=pages,
-            window_pages=narrow,
+            window_pages=windowed,
             weight_bytes=sum(x.copied for x in self._weights),
-            cache_bytes=pages * self._page_bytes + narrow * self._window_page_bytes,
+            cache_bytes=pages * self._page_bytes + windowed * self._window_page_bytes,
             scratch_bytes=max(self._decode_scratch(rows), self._prefill_scratch()),
         )
 
     def _decode_scratch(self, rows: int) -> int:
-        """The tails, with a copy as they go to the pool, and a few arrays of logits."""
+        """The bytes of the tails, of their copy on the way to the pool, and of a few arrays of logits."""
         tail_pages = max(pages_for(self._mesh, self._guided_tokens), 1)
         logits = sum(4 * x.config.vocab_size for x in self._decoders)
         return rows * (2 * tail_pages * self._all_layers_bytes + 4 * logits) + self._layer_bytes()
 
     def _prefill_scratch(self) -> int:
-        """The new pages, a block of the cache with its scores, and the activations of a layer."""
+        """The bytes of the new pages, a block of the cache with its scores, and a layer's activations."""
         sizes, config = sizes_for(self._mesh), self._decoders[0].config
         scores = 4 * config.num_heads * sizes.block * sizes.page**2 // self.tensor
-        block = sizes.block * layer_page_bytes(self._decoders[0], self._mesh) + scores
+        block = sizes.block * _layer_page_bytes(self._decoders[0], self._mesh) + scores
         activations = 4 * sizes.page * (3 * config.mlp_width // self.tensor + 6 * config.width)
         return sizes.prefill * (2 * self._all_layers_bytes + 3 * block + activations) + self._layer_bytes()
 
     def _layer_bytes(self) -> int:
-        """A loop over layers may slice one out of the weights."""
+        """The bytes of one layer, which a loop over layers may slice out of the weights."""
         return self._weights[0].read // self._decoders[0].config.num_layers
 
 
-def _last(numbers: range, holds: Callable[[int], bool]) -> int:
+def _last_true(numbers: range, holds: Callable[[int], bool]) -> int:
     """The last number for which a condition holds that is true up to some point, or else the first number."""
     return numbers[max(bisect.bisect_left(numbers, True, key=lambda x: not holds(x)) - 1, 0)]
+
+
+def _layer_page_bytes(decoder: Decoder, mesh: Mesh) -> int:
+    """The bytes of one layer of a page on one device."""
+    return page_bytes(decoder, mesh) // decoder.config.num_layers
+
+
+class _WeightBytes(NamedTuple):
+    """The bytes of the sampler's weights on one device."""
+
+    copied: int  # What the sampler holds beside the model's parameters. For a CPU it is an upper bound.
+    read: int  # For each token.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shard:
+    """One device's part of a parameter."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+
+    @classmethod
+    def of(cls, x: Any) -> "_Shard":
+        """The shard of an array, which may be abstract or NumPy's."""
+        return cls(tuple(x.sharding.shard_shape(x.shape) if getattr(x, "sharding", None) else x.shape), x.dtype)
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def astype(self, dtype: Any) -> "_Shard":
+        return _Shard(self.shape, np.dtype(dtype))
+
+
+def _weight_bytes(model: Model, tensor: int) -> _WeightBytes:
+    decoder, mesh = for_sampling(model, tensor)
+    given = jax.tree.map(_Shard.of, model.params)
+    layouts = param_shardings(mesh, model.params, GATHERED)
+    own = jax.tree.map(lambda x, layout: _Shard(layout.shard_shape(x.shape), x.dtype), model.params, layouts)
+    own = cast_matrices(own, decoder.dtype)
+    matrix: Any = unembedding(own).astype(decoder.dtype)
+    layers = sum(x.bytes for x in jax.tree.leaves(own["layers"]))
+    pairs = zip(jax.tree.leaves(own), jax.tree.leaves(given), strict=True)
+    copied = sum(new.bytes for new, old in pairs if new != old or mesh != model.mesh or on_cpu(mesh))
+    if "unembedding" not in own and (matrix != own["embedding"] or cpu.transposes_unembedding(decoder, mesh)):
+        copied += matrix.bytes
+    return _WeightBytes(copied, layers + matrix.bytes)

@@ -6,10 +6,9 @@ import sys
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm import cli
-from jaxrl_lm.checking import _comparisons, _workload
+from jaxrl_lm import checking, cli
 from jaxrl_lm.runtime import AttentionSpec, _attention
-from jaxrl_lm.runtime._attention_pallas import Triton
+from jaxrl_lm.runtime._kernels import Triton
 
 
 class WindowTooWide(Triton):
@@ -58,10 +57,9 @@ def use_kernel(monkeypatch, kind):
 
 
 def shrink_check(monkeypatch):
-    shape = _workload._shape("qwen3", 2, 64, 128, (2, 1, 32), vocab_size=512)
-    monkeypatch.setattr(_workload, "SHAPES", {"tiny": shape})
-    monkeypatch.setattr(_workload, "ON_A_CPU", _workload.Workload((21, 13), 4, 24, 256, 128, 2**20))
-    monkeypatch.setattr(_comparisons, "_LAYERS", (AttentionSpec(16, True, 50.0),))
+    monkeypatch.setattr(checking, "_SHAPES", {"tiny": ("qwen3", 2, 64, 128, 2, 1, 32, 512, False)})
+    monkeypatch.setattr(checking, "_ON_A_CPU", checking._Workload((21, 13), 4, 24, 256, 128, 2**20))
+    monkeypatch.setattr(checking, "_SPECS", (AttentionSpec(16, True, 50.0),))
 
 
 def check_with_a_faulty_host(monkeypatch):

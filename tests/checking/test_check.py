@@ -7,15 +7,14 @@ import jax.numpy as jnp
 import pytest
 
 import jaxrl_lm
-from jaxrl_lm import sampling
-from jaxrl_lm.checking import _report, _workload, as_text
-from jaxrl_lm.checking._comparisons import compare_kernels
+from jaxrl_lm import checking
+from jaxrl_lm.checking import _compare_kernels, as_text
 from jaxrl_lm.cli import main
 from jaxrl_lm.models import _decoder
 from jaxrl_lm.runtime import _attention
-from jaxrl_lm.runtime._attention_pallas import Triton
+from jaxrl_lm.runtime._kernels import Triton
 from jaxrl_lm.sampling import Engine
-from jaxrl_lm.sampling._kernel import PagedKernel
+from jaxrl_lm.sampling._attention import Paged
 from tests.checking import faults
 from tests.helpers import single_device
 from tests.hosts.cluster import Cluster
@@ -80,17 +79,17 @@ def test_a_kernel_that_does_not_compile_is_caught(check, monkeypatch, traced_afr
 
 @pytest.mark.verify
 def test_the_decoding_kernel_is_compared_too(monkeypatch, tmp_path):
-    class ForgetsTheWindow(PagedKernel):
+    class ForgetsTheWindow(Paged):
         def __call__(self, query, pages, table, oldest, softcap):
             return super().__call__(query, pages, table, 0 * oldest, softcap)
 
     def verdicts(kind):
-        monkeypatch.setattr(sampling, "choose_paged_kernel", lambda _, dtype, __: dtype == jnp.bfloat16 and kind(True))
-        return [x["ok"] for x in compare_kernels(single_device(), 256) if "paged" in x["name"]]
+        monkeypatch.setattr(checking, "choose_paged_kernel", lambda _, dtype, __: dtype == jnp.bfloat16 and kind(True))
+        return [x["ok"] for x in _compare_kernels(single_device(), 256) if "paged" in x["name"]]
 
     faults.shrink_check(monkeypatch)
     monkeypatch.setenv("JAXRL_LM_CACHE", str(tmp_path))
-    assert (verdicts(PagedKernel), verdicts(ForgetsTheWindow)) == ([True], [False])
+    assert (verdicts(Paged), verdicts(ForgetsTheWindow)) == ([True], [False])
 
 
 @pytest.mark.verify
@@ -136,14 +135,14 @@ def test_training_does_not_start_after_a_failed_check(monkeypatch, tmp_path, cap
     monkeypatch.setattr("jaxrl_lm.api._check.run_check", lambda: failed)
     monkeypatch.setattr("jaxrl_lm.checking.as_text", str)
     assert main(["train", "dpo", "--workdir", str(tmp_path / "run"), "--check-first"]) == 1
-    assert _report.failures(failed) in capsys.readouterr().err and not (tmp_path / "run").exists()
+    assert checking.failures(failed) in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
 def test_the_shape_follows_from_the_memory(monkeypatch):
-    monkeypatch.setattr(_workload, "on_cpu", lambda _: False)
+    monkeypatch.setattr(checking, "on_cpu", lambda _: False)
 
     def shape(devices, gib):
         mesh = jaxrl_lm.make_mesh(devices=jax.devices()[:devices])
-        return _workload.choose_shape(mesh, _workload.ON_AN_ACCELERATOR, gib * 2**30)
+        return checking._choose_shape(mesh, checking._ON_AN_ACCELERATOR, gib * 2**30)
 
     assert [shape(8, 71), shape(1, 71), shape(1, 8)] == ["Qwen3-8B", "Qwen3-1.7B", "SmolLM2-135M"]

@@ -17,7 +17,7 @@ import jaxrl_lm
 from jaxrl_lm import UserError, timeouts
 from jaxrl_lm.envs import Tools
 from jaxrl_lm.models import Tokenizer
-from jaxrl_lm.sampling._programs import Executor
+from jaxrl_lm.sampling._executor import Executor
 from jaxrl_lm.search import ILQL, Grounded
 from tests import tiny
 from tests.envs.games import Echo, scripted

@@ -59,7 +59,7 @@ def check(root, local):
     import jaxrl_lm
     from jaxrl_lm import UserError, files
     from jaxrl_lm.models import _shards
-    from jaxrl_lm.runtime._compilation_cache import _RunCache
+    from jaxrl_lm.runtime._compilation import _RunCache
     from jaxrl_lm.training import RunFolder, complete_steps, read_records
     from tests import tiny
     from tests.helpers import flags, flat

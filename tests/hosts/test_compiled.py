@@ -10,7 +10,7 @@ import pytest
 
 from jaxrl_lm import UserError
 from jaxrl_lm.runtime import CACHE_SECRET_VARIABLE, cached_in, secret_for
-from jaxrl_lm.runtime._compilation_cache import user_secret
+from jaxrl_lm.runtime._compilation import user_secret
 from tests.hosts.cluster import Cluster
 
 

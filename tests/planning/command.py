@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from jaxrl_lm.planning._cuda import has_plugin
+from jaxrl_lm.planning._compiler import has_cuda_plugin
 from tests.helpers import ROOT, flags, run
 
 needs_libtpu = pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs the extra tpu")
-needs_cuda = pytest.mark.skipif(not has_plugin(), reason="needs the extra gpu-plan")
+needs_cuda = pytest.mark.skipif(not has_cuda_plugin(), reason="needs the extra gpu-plan")
 
 
 def plan(folder, recipe, machine, settings, *options, simulated=0, sampler_tensor=0):
@@ -41,7 +41,7 @@ def _main(folder, simulated, sampler_tensor, *arguments):
     import jax
 
     from jaxrl_lm.cli import main
-    from jaxrl_lm.planning import _compiling
+    from jaxrl_lm.planning import _compiler
     from jaxrl_lm.sampling import _layout
     from tests.planning.simulation import simulate
 
@@ -50,13 +50,13 @@ def _main(folder, simulated, sampler_tensor, *arguments):
         simulate(pytest.MonkeyPatch())
     if int(sampler_tensor):
         _layout._tensor_sizes = lambda _: [int(sampler_tensor)]
-    find = _compiling.collectives
+    find = _compiler.find_collectives
 
     def keep(text):
         Path(folder, f"{len(list(Path(folder).glob('*.hlo'))):03}.hlo").write_text(text)
         return find(text)
 
-    _compiling.collectives = keep
+    _compiler.find_collectives = keep
     return main(["plan", *arguments])
 
 

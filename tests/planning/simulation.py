@@ -4,8 +4,9 @@ import sys
 
 import jax
 
+from jaxrl_lm import planning
 from jaxrl_lm.api import _loading
-from jaxrl_lm.planning import _compiling, _result, _topology  # noqa: F401 (it imports all that is patched)
+from jaxrl_lm.planning import _compiler
 from jaxrl_lm.runtime import _attention, choose_kernel
 from jaxrl_lm.training import _plan
 
@@ -24,10 +25,11 @@ def simulate(monkeypatch, hbm_gib=None, kernels_of="other"):
     def describe(tpu, slices):
         return jax.devices()[: tpu.devices * slices], int((hbm_gib or HBM_GIB[tpu.generation]) * 2**30)
 
-    monkeypatch.setattr(_topology, "describe", describe)
+    for module in (planning, _compiler):
+        monkeypatch.setattr(module, "describe_machine", describe)
     for module in (_plan, _loading) if hbm_gib else ():
         monkeypatch.setattr(module, "device_memory", lambda: int(hbm_gib * 2**30))
-    monkeypatch.setattr(_compiling, "peak", peak_on_a_cpu)
+    monkeypatch.setattr(_compiler, "peak_bytes", peak_on_a_cpu)
     monkeypatch.setattr(_attention, "choose_kernel", lambda _, *rest: choose_kernel(kernels_of, *rest))
     for name, module in list(sys.modules.items()):
         if name.startswith("jaxrl_lm.") and hasattr(module, "on_cpu"):

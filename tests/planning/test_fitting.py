@@ -9,8 +9,7 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm.api import as_model
 from jaxrl_lm.cli import main
-from jaxrl_lm.planning import resolve_without_data
-from jaxrl_lm.planning._layout import Layout
+from jaxrl_lm.planning import PlannedRun, resolve_without_data
 from jaxrl_lm.runtime import GIB, describe_model, usable_memory
 from jaxrl_lm.sampling import Engine
 from jaxrl_lm.training import Trainer, choose_fit, settle_streams
@@ -81,7 +80,7 @@ def test_plan_reports_the_choice_that_train_makes(settings_for, monkeypatch, for
     prompts = [{"prompt": x * 40} for x in "wxyz"]
     settings = settings_for(data__path=prompts, reward__fn=vowels, group_size=2, batch_size=2, max_length=32)
     simulate(monkeypatch, hbm_gib=0.01)
-    planned = Layout(resolve_without_data(jaxrl_lm.get_config("grpo"), settings), jax.devices(), int(0.01 * GIB))
+    planned = PlannedRun(resolve_without_data(jaxrl_lm.get_config("grpo"), settings), jax.devices(), int(0.01 * GIB))
 
     def stop(self, *_):
         raise jaxrl_lm.UserError(repr(self.layout))

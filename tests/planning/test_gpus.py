@@ -6,7 +6,7 @@ import re
 import pytest
 
 from jaxrl_lm.accelerators import CARDS
-from jaxrl_lm.planning._collectives import collectives
+from jaxrl_lm.planning._compiler import find_collectives
 from tests.helpers import ROOT
 from tests.planning.command import needs_cuda, plan
 from tests.planning.test_scale import LAYERS, LLAMA, LLAMA_8B, LLAMA_70B, MLP, SMALL, VOCAB, WIDTH, model_in
@@ -35,7 +35,7 @@ def test_a_small_run_compiles_for_eight_h100s_and_gathers_weights_in_bfloat16(tm
     assert result["hbm_limit_gib"] == pytest.approx(79.11 / 2, abs=0.01) and 0 < result["hbm_gib"] < 4
     assert result["mesh"] == {"data": 1, "fsdp": 8, "tensor": 1} and result["step"]["slots"]["policy"] > 0
 
-    gathers = [x for x in collectives(texts["gradient"]) if x.kind == "all-gather"]
+    gathers = [x for x in find_collectives(texts["gradient"]) if x.kind == "all-gather"]
     assert not [x for x in gathers if re.search(rf"f32\[[^]]*({MLP}|{VOCAB})", x.shape)]
     layers = LAYERS * WIDTH * (3 * MLP + 2 * (16 + 4) * 128)
     assert sum(x.size * x.runs for x in gathers) == pytest.approx(2 * (2 * layers + VOCAB * WIDTH), rel=0.02)

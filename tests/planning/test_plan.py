@@ -14,10 +14,9 @@ import jaxrl_lm
 from jaxrl_lm.accelerators import parse_tpu
 from jaxrl_lm.cli import main
 from jaxrl_lm.launch._libtpu import LIBTPU_INIT_ARGS
-from jaxrl_lm.planning import _cuda, _topology, _work
-from jaxrl_lm.planning._collectives import collectives
-from jaxrl_lm.planning._compiling import bytes_asked_for, compile_program
-from jaxrl_lm.planning._program import Program
+from jaxrl_lm.planning import _calls, _compiler, compile_call
+from jaxrl_lm.planning._calls import PlannedCall
+from jaxrl_lm.planning._compiler import bytes_asked_for, find_collectives
 from jaxrl_lm.runtime import Bucket, abstract_batch, describe_model
 from jaxrl_lm.runtime._mesh import _arrange
 from tests.helpers import flags, single_device
@@ -36,7 +35,7 @@ def bare(llama, tmp_path):
 
 
 def test_slices_have_the_shapes_that_google_lists():
-    assert {name: "x".join(map(str, _topology.sides(parse_tpu(name)))) for name in SLICES} == SLICES
+    assert {name: "x".join(map(str, _compiler.slice_shape(parse_tpu(name)))) for name in SLICES} == SLICES
 
 
 def test_a_machine_without_libtpu_is_told_the_extra(bare, monkeypatch, capsys):
@@ -50,7 +49,7 @@ def test_a_machine_without_libtpu_is_told_the_extra(bare, monkeypatch, capsys):
 
 
 def test_a_machine_without_the_cuda_plugin_is_told_the_extra(bare, monkeypatch, capsys):
-    monkeypatch.setattr(_cuda, "has_plugin", lambda: False)
+    monkeypatch.setattr(_compiler, "has_cuda_plugin", lambda: False)
     assert main(["plan", "dpo", "--gpu", "h100-8", *flags(bare)]) == 1
     assert "[gpu-plan]" in capsys.readouterr().err
 
@@ -89,8 +88,8 @@ def test_libtpu_gets_the_launchers_flags_and_asks_no_cloud_and_a_later_job_inher
         seen.update(arguments=arguments, options=options, environment=dict(os.environ))
         raise RuntimeError("in use")
 
-    monkeypatch.setattr(_topology.topologies, "get_topology_desc", double)
-    monkeypatch.setattr(_topology, "_has_libtpu", lambda: True)
+    monkeypatch.setattr(_compiler.topologies, "get_topology_desc", double)
+    monkeypatch.setattr(_compiler, "_has_libtpu", lambda: True)
     monkeypatch.delenv("TPU_SKIP_MDS_QUERY")
     seen, before = {}, dict(os.environ)
     with pytest.raises(jaxrl_lm.UserError, match="one process on a machine"):
@@ -108,7 +107,7 @@ def test_libtpu_gets_the_launchers_flags_and_asks_no_cloud_and_a_later_job_inher
 @pytest.mark.parametrize("slices", [1, 2])
 def test_proposed_meshes_lie_on_the_chips_and_only_data_crosses_slices(name, kind, slices):
     tpu = parse_tpu(name)
-    places = list(np.ndindex(slices, *(*_topology.sides(tpu), 1)[:3]))
+    places = list(np.ndindex(slices, *(*_compiler.slice_shape(tpu), 1)[:3]))
     same = {"platform": "tpu", "device_kind": kind, "core_on_chip": 0}
     chips = [
         types.SimpleNamespace(id=i, process_index=i // 4, slice_index=s, coords=xyz, **same)
@@ -138,8 +137,8 @@ def test_a_refused_program_counts_with_the_state_that_it_is_not_given():
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: (17.00G) exceeds available HBM (15.75G)")
 
     weights, moments = (jax.ShapeDtypeStruct((size * GIB,), np.int8) for size in (1, 2))
-    program = Program("gradient", "rows", types.SimpleNamespace(lower=refuse), (weights,), (), 1, _work.Work())
-    compiled = compile_program(program, [weights, weights, moments], 16 * GIB)
+    program = PlannedCall("gradient", "rows", types.SimpleNamespace(lower=refuse), (weights,), (), 1, _calls.Work())
+    compiled = compile_call(program, [weights, weights, moments], 16 * GIB)
     assert not compiled.fits and compiled.total == 19 * GIB
 
 
@@ -157,7 +156,7 @@ def test_collectives_count_once_for_each_turn_of_their_loops():
         program, mesh=mesh, in_specs=PartitionSpec("fsdp"), out_specs=PartitionSpec(), check_vma=False
     )
     x = jax.ShapeDtypeStruct((80,), np.float32, sharding=NamedSharding(mesh, PartitionSpec("fsdp")))
-    found = collectives(jax.jit(split).lower(x).compile().as_text())
+    found = find_collectives(jax.jit(split).lower(x).compile().as_text())
     assert sorted((x.kind, x.size, x.runs) for x in found) == [("all-gather", 320, 1), ("all-reduce", 40, 15)]
 
 
@@ -179,19 +178,19 @@ ENTRY %main (s: (s32[], f32[64,128])) -> (s32[], f32[64,128]) {
   ROOT %loop = (s32[]{:T(128)}, f32[64,128]{1,0:T(8,128)}) while(%s), condition=%test, body=%body
 }
 """
-    found = [(x.kind, x.size, x.runs) for x in collectives(text)]
+    found = [(x.kind, x.size, x.runs) for x in find_collectives(text)]
     assert found == [("reduce-scatter", 4 * 64 * 128, 6), ("all-gather", 2 * 64 * 128, 6)]
 
 
 def test_the_rooflines_flops_are_those_of_the_unrolled_program(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxrl_lm.runtime._readouts._MOST_KEPT", 0)  # An accelerator computes the logits twice.
+    monkeypatch.setattr("jaxrl_lm.runtime._cpu._MOST_KEPT_LOGITS", 0)  # An accelerator computes the logits twice.
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 2, "num_attention_heads": 8}
     config = {"model_type": "llama", "vocab_size": 8192, "max_position_embeddings": 64, **sizes}
     (tmp_path / "config.json").write_text(json.dumps(config))
     model, bucket = describe_model(tmp_path, single_device(), "float32", shapes_only=True), Bucket(1, 64)
     gradient = jax.jit(jax.value_and_grad(lambda params, batch: model.readouts(params, batch)["logp"].sum()))
     counted = gradient.lower(model.params, abstract_batch((1, 1, 64), bucket, model.mesh)).cost_analysis()["flops"]
-    assert math.isclose(_work.over_rows(model, bucket, 64, 32, backward=2).flops / 6, counted, rel_tol=0.02)
+    assert math.isclose(_calls.pass_work(model, bucket, 64, 32, backward=2).flops / 6, counted, rel_tol=0.02)
 
 
 @pytest.mark.verify

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from jaxrl_lm.planning._collectives import arrays, collectives
+from jaxrl_lm.planning._compiler import find_collectives, named_arrays
 from tests.helpers import ROOT, run
 from tests.planning.command import needs_libtpu, plan
 
@@ -43,7 +43,7 @@ def test_no_chip_holds_a_whole_weight_matrix_or_the_full_logits(simulated, tmp_p
     assert simulated or (result["attention"] == "mosaic" and "tpu_custom_call" in texts["gradient"])
 
     for name, text in texts.items():
-        shapes = {shape for _, shape in arrays(text)}
+        shapes = {shape for _, shape in named_arrays(text)}
         width = WIDTH if name.startswith(("prefill", "sample")) else WIDTH // 2
         assert any({width, MLP // 4} <= set(x) for x in shapes), name  # A shard, so the search can find them.
         assert not [x for x in shapes if WIDTH in x and {MLP, VOCAB, 16 * 128} & set(x)], name
@@ -51,9 +51,9 @@ def test_no_chip_holds_a_whole_weight_matrix_or_the_full_logits(simulated, tmp_p
         assert not [x for x in shapes if {VOCAB, VOCAB // 4} & set(x) and math.prod(x) >= LENGTH * VOCAB // 4], name
 
     for name in ("prefill policy", "sample policy"):  # Activations and logits, and never weights or pages.
-        large = [x.shape for x in collectives(texts[name]) if "gather" in x.kind and x.size > 4 * 5 * VOCAB]
+        large = [x.shape for x in find_collectives(texts[name]) if "gather" in x.kind and x.size > 4 * 5 * VOCAB]
         assert set(large) <= {f"f32[32, 32, {WIDTH}]"}, name  # The residual stream of 32 pages of 32 tokens.
-    of_the_unembedding = [x for x in collectives(texts["gradient"]) if str(VOCAB // 4) in x.shape]
+    of_the_unembedding = [x for x in find_collectives(texts["gradient"]) if str(VOCAB // 4) in x.shape]
     assert of_the_unembedding and all(x.runs == 1 for x in of_the_unembedding)  # Not once for each chunk.
 
 

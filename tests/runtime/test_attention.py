@@ -11,13 +11,10 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm.accelerators import parse_gpu
-from jaxrl_lm.planning import _cuda
+from jaxrl_lm.planning import _compiler
 from jaxrl_lm.runtime import _attention, choose_kernel, describe_model, kernel_for, replicated
-from jaxrl_lm.runtime._attention import by_kernel, dense
-from jaxrl_lm.runtime._attention_blockwise import Blockwise
-from jaxrl_lm.runtime._attention_fused import Sweep
-from jaxrl_lm.runtime._attention_mask import TreeMask
-from jaxrl_lm.runtime._attention_pallas import Mosaic, Triton
+from jaxrl_lm.runtime._attention import Blockwise, by_kernel, dense
+from jaxrl_lm.runtime._kernels import Mosaic, Sweep, TreeMask, Triton
 from tests import tiny
 from tests.helpers import distance, single_device, tiered
 from tests.planning.command import needs_cuda
@@ -175,12 +172,16 @@ def test_a_long_row_lowers_to_three_kernels_and_no_square_array(platform, target
 @pytest.mark.parametrize("gpu", tiered(["a100", "h100", "h200", "b200"], slow=["h100"]))
 def test_a_long_row_compiles_for_a_gpu_with_little_scratch(gpu, head_dim, llama):
     """The compiler refuses a kernel that needs more shared memory than the card has."""
-    length, mesh = 32768, jaxrl_lm.make_mesh(devices=_cuda.describe(parse_gpu(f"{gpu}-1"))[0])
+    length, mesh = 32768, jaxrl_lm.make_mesh(devices=_compiler.describe_machine(parse_gpu(f"{gpu}-1"))[0])
     decoder = describe_model(llama, mesh, "bfloat16", shapes_only=True).decoder
     kernel = kernel_for(mesh, length, decoder.clone(config=dataclasses.replace(decoder.config, head_dim=head_dim)))
     assert isinstance(kernel, Triton)  # A trial could not have passed on these devices.
     loss, arguments = squared_output(kernel, length, head_dim, mesh)
-    compiled = jax.jit(jax.grad(loss), in_shardings=replicated(mesh)).lower(*arguments).compile(_cuda.COMPILER_OPTIONS)
+    compiled = (
+        jax.jit(jax.grad(loss), in_shardings=replicated(mesh))
+        .lower(*arguments)
+        .compile(_compiler.CUDA_COMPILER_OPTIONS)
+    )
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * (4 * length * 32 * head_dim)  # Four outputs.
 
 

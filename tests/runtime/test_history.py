@@ -16,8 +16,8 @@ from jaxrl_lm.runtime import (
     read_all,
     restarted_prompt,
 )
-from jaxrl_lm.runtime._buckets import largest_tree
-from jaxrl_lm.runtime._history import limit_history
+from jaxrl_lm.runtime._microbatches import largest_tree
+from jaxrl_lm.runtime._trees import limit_history
 from jaxrl_lm.training._binding import BOOTSTRAP, origin
 from tests import tiny
 from tests.helpers import single_device

@@ -155,6 +155,10 @@ def buckets_for(groups, mesh, **settings):
     return choose_buckets(lambda: [groups], mesh, **sizes | settings)
 
 
+def all_shapes(buckets):
+    return [*buckets.smaller, buckets.usual, *map(buckets.holding, buckets.lengths)]
+
+
 def accelerators(count):
     """All that choosing and filling ask of a mesh."""
     devices = np.array([types.SimpleNamespace(platform="gpu")])
@@ -164,8 +168,8 @@ def accelerators(count):
 def test_the_bucket_wastes_little_and_obeys_what_is_fixed():
     groups = [TrajectoryGroup([0] * 20, [Trajectory([g] * 25, [0] * 25) for g in range(2)])] * 8  # Trees of 70 tokens.
     assert fill_of(pack(groups, (8, 2, 25), buckets_for(groups, single_device()), single_device())) > 0.9
-    assert buckets_for(groups, make_mesh(2, 2, 2), rows=3, length=100).ladder == [Bucket(12, 100)]
-    assert {x.length for x in buckets_for(groups, single_device(), length=100).ladder} == {100}
+    assert all_shapes(buckets_for(groups, make_mesh(2, 2, 2), rows=3, length=100)) == [Bucket(12, 100)]
+    assert {x.length for x in all_shapes(buckets_for(groups, single_device(), length=100))} == {100}
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -195,7 +199,7 @@ def test_rows_follow_the_real_lengths_of_samples(devices):
     rng, mesh = np.random.default_rng(0), accelerators(devices) if devices else single_device()
     buckets = buckets_for(sampled(rng, 2, 4, (20, 20), (4096, 4096)), mesh)
     [bucket] = pack(sampled(rng, 2, 4, (20, 20), (5, 15)), (2, 4, 4096), buckets, mesh).buckets
-    assert bucket.length <= (512 if devices else 192) and len(buckets.ladder) <= 6
+    assert bucket.length <= (512 if devices else 192) and len(all_shapes(buckets)) <= 6
 
 
 def test_fewer_rows_on_an_accelerator_take_less_memory_and_more_take_no_more():
@@ -208,9 +212,9 @@ def test_fewer_rows_on_an_accelerator_take_less_memory_and_more_take_no_more():
 def test_no_shape_on_an_accelerator_outgrows_the_bound_or_else_the_longest_path(longest, episodes, tokens, rows):
     sizes = {"longest": longest, "episodes": episodes, "max_length": 65536, "tokens": tokens, "rows": rows}
     buckets = choose_buckets(list, accelerators(8), **sizes)
-    assert buckets.largest[-1].length >= longest and buckets.holding(longest) in buckets.ladder
-    assert max(x.tokens for x in buckets.ladder) == max(x.tokens for x in buckets.largest)
-    assert all(x.tokens // 8 <= max(tokens, longest + 127, 128 * (rows or 1)) for x in buckets.ladder)
+    assert buckets.largest[-1].length >= longest and buckets.holding(longest) in all_shapes(buckets)
+    assert max(x.tokens for x in all_shapes(buckets)) == max(x.tokens for x in buckets.largest)
+    assert all(x.tokens // 8 <= max(tokens, longest + 127, 128 * (rows or 1)) for x in all_shapes(buckets))
 
 
 @pytest.mark.parametrize("sizes", [(3, 1, 1), (1, 4, 4), (3, -1, 1), (1, -1, 16), (-1, -1, 1), (0, 8, 1)])

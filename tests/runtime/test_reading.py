@@ -6,7 +6,7 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.runtime import Trajectory, TrajectoryGroup, _reading, read_groups
+from jaxrl_lm.runtime import Trajectory, TrajectoryGroup, _readouts, read_groups
 from tests import tiny
 from tests.helpers import single_device
 
@@ -71,7 +71,7 @@ def test_calls_share_microbatches_of_a_few_shapes_and_a_group_shares_its_prompt(
         shapes.append((*batch.tokens.shape, *batch.index.shape))
         return {"logp": np.zeros(batch.index.shape)}
 
-    monkeypatch.setattr(_reading, "outermost_readouts", lambda mesh: program)
+    monkeypatch.setattr(_readouts, "outermost_readouts", lambda mesh: program)
     rng = np.random.default_rng(0)
     calls = [[random_group(rng, 1 + i, [3] * (1 + i % 5))] for i in range(40)]
     read_groups(model, [*calls, [random_group(rng, 100, [3] * 8)]], ["logp"])

@@ -7,8 +7,8 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm import UserError, losses
 from jaxrl_lm.models import unembedding
-from jaxrl_lm.runtime import Bucket, Packed, _readouts, describe_model, outline, trajectory_arrays
-from jaxrl_lm.runtime._trees import Piece
+from jaxrl_lm.runtime import Bucket, Packed, _cpu, describe_model, outline, trajectory_arrays
+from jaxrl_lm.runtime._trees import Subtree
 from tests import tiny
 from tests.helpers import distance, single_device
 
@@ -95,7 +95,7 @@ def one_per_row(model):
     prompts, responses = zip(*((PROMPTS[b], [RESPONSES[b][g]]) for b, g in np.ndindex(3, 2)), strict=True)
     groups = [model._encode(*x) for x in zip(prompts, responses, strict=True)]
     outlines = list(map(outline, groups))
-    rows = [[Piece(b, x.paths, [], x.size)] for b, x in enumerate(outlines)]
+    rows = [[Subtree(b, x.paths, [], x.size)] for b, x in enumerate(outlines)]
     [batch] = Packed(outlines, [(Bucket(6, 16), rows)], (6, 1, 6), model.mesh).microbatches
     return loss_and_gradient(model, batch.replace(mask=trajectory_arrays(groups, (6, 1, 6))["mask"]))
 
@@ -132,7 +132,7 @@ def test_gathering_in_bfloat16_leaves_the_gradient_as_on_one_device_and_in_float
 
 
 def test_small_chunks_agree_with_one(model, one_per_row, monkeypatch):
-    monkeypatch.setattr(_readouts, "_CHUNK", {True: 3})
+    monkeypatch.setattr(_cpu, "CPU_SIZES", _cpu.CPU_SIZES._replace(logit_chunk=3))
     assert_same(loss_and_gradient(model, model.pack(PROMPTS, RESPONSES, length=41)), one_per_row)
 
 

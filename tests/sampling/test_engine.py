@@ -10,8 +10,9 @@ from numpy.testing import assert_allclose
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.sampling import Engine, Request, Sample, _programs, _sizes, _softmax
-from jaxrl_lm.sampling._stop_strings import StopStrings
+from jaxrl_lm.runtime import _cpu
+from jaxrl_lm.sampling import Engine, Request, Sample, _cache, _executor
+from jaxrl_lm.sampling._engine import StopStrings
 from jaxrl_lm.search import Mixture
 from tests import tiny
 from tests.helpers import single_device
@@ -62,13 +63,13 @@ def tokens_of(results):
 @pytest.fixture
 def prefilled(monkeypatch):
     """The number of tokens in each page that is filled."""
-    counts, prefill = [], _programs.Executor.prefill
+    counts, prefill = [], _executor.Executor.prefill
 
     def counting(self, inputs):
         counts.extend((length - 1) % 16 + 1 for length in inputs.table.lengths if length)
         prefill(self, inputs)
 
-    monkeypatch.setattr(_programs.Executor, "prefill", counting)
+    monkeypatch.setattr(_executor.Executor, "prefill", counting)
     return counts
 
 
@@ -124,7 +125,7 @@ def test_tokens_are_the_same_for_any_slots_and_mesh(llama, model):
 
 
 @pytest.mark.parametrize("name", ["gemma2", pytest.param("llama", marks=pytest.mark.verify)])
-def test_sequences_that_are_set_aside_keep_every_bit(name, tmp_path):
+def test_sequences_that_are_preempted_keep_every_bit(name, tmp_path):
     model = jaxrl_lm.load_model(tiny.write_model(tmp_path, name), mesh=single_device())
     requests = [*REQUESTS, Request(TEXT[:20], (2, 0), 3, 100, allowed=range(6, 200))]
     engine = engine_for(model, memory=0)
@@ -132,7 +133,7 @@ def test_sequences_that_are_set_aside_keep_every_bit(name, tmp_path):
     assert engine.layout.pages == 8 and engine._births > sum(x.count for x in requests)
 
 
-def test_a_sequence_that_is_set_aside_keeps_its_tokens_even_if_it_would_now_draw_others(llama, model):
+def test_a_sequence_that_is_preempted_keeps_its_tokens_even_if_it_would_now_draw_others(llama, model):
     request = Request(TEXT[:20], (0, 0), 1, 50)
     [[expected]] = run(engine_for(model, stop_ids=()), [request])
     engine = engine_for(model, stop_ids=())
@@ -140,7 +141,7 @@ def test_a_sequence_that_is_set_aside_keeps_its_tokens_even_if_it_would_now_draw
     engine.tick()
     engine.tick()
     engine._jobs[0].request = dataclasses.replace(request, key=(9, 9))
-    engine._set_aside(np.array([0]))
+    engine._preempt(np.array([0]))
     [(_, [sample])] = [x for _ in range(4) for x in engine.tick()]
     assert sample.tokens[:32].tolist() == expected.tokens[:32] and sample.tokens.tolist() != expected.tokens
     assert_allclose(sample.logp, tiny.logp(tiny.read_weights(llama), request.context, sample.tokens), atol=1e-5)
@@ -169,12 +170,13 @@ def test_one_cpu_leaves_out_empty_chunks_and_pairs_chunks_only_if_that_keeps_eve
         return tokens, logp if same_bits or widths[-1] == 4 else np.nextafter(logp, np.float32(0)), lengths
 
     expected = run(engine_for(model, slots=4), REQUESTS)
-    widths, real = [], _programs.Executor._run
-    monkeypatch.setattr(_programs.Executor, "_run", run_rows)
-    for name, value in {"_CHUNK": 4, "_LEAST_BYTES_FOR_CHUNKS": 0, "_same_bits": {}}.items():
-        monkeypatch.setattr(_programs, name, value)
+    widths, real = [], _executor.Executor._run
+    monkeypatch.setattr(_executor.Executor, "_run", run_rows)
+    monkeypatch.setattr(_cpu, "DECODE_CHUNK", 4)
+    monkeypatch.setattr(_cpu, "_LEAST_BYTES_FOR_CHUNKS", 0)
+    monkeypatch.setattr(_executor, "_same_bits", {})
     assert run(engine_for(model, slots=7), REQUESTS) == expected
-    [is_paired] = _programs._same_bits.values()
+    [is_paired] = _executor._same_bits.values()
     assert is_paired == (widths.count(8) > 1) and (same_bits or not is_paired)
     widths.clear()
     run(engine_for(model, slots=7), REQUESTS[:1])
@@ -183,7 +185,7 @@ def test_one_cpu_leaves_out_empty_chunks_and_pairs_chunks_only_if_that_keeps_eve
 
 def test_a_pool_that_grows_gives_the_same_bits(model, monkeypatch):
     expected = run(engine_for(model), REQUESTS[:2])
-    monkeypatch.setattr(_programs, "_FIRST_POOL_BYTES", 7 * _sizes.page_bytes(model.decoder, model.mesh))
+    monkeypatch.setattr(_cpu, "_FIRST_POOL_BYTES", 7 * _cache.page_bytes(model.decoder, model.mesh))
     engine = engine_for(model)
     engine.submit("short", REQUESTS[1])
     engine.tick()
@@ -241,15 +243,15 @@ def test_attention_reads_what_is_filled_and_not_what_is_allowed(model, guide, mo
         jax.effects_barrier()
         return sum(read)
 
-    read, product = [], _softmax._product
-    monkeypatch.setattr(_softmax, "_product", counting)
+    read, product = [], _cpu.cache_product
+    monkeypatch.setattr(_cpu, "cache_product", counting)
     assert 0 < work(TEXT[:5], 100) == work(TEXT[:5], 1000) < work(TEXT, 100)
 
 
 def test_the_same_programs_serve_all_requests_and_later_engines(model):
     def compiled():
         return [
-            x._cache_size() for x in (_programs.gather_weights, _programs.prefill, _programs.jitted_decode(model.mesh))
+            x._cache_size() for x in (_executor.gather_weights, _executor.prefill, _executor.jitted_decode(model.mesh))
         ]
 
     def sample(requests):

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import jaxrl_lm
 from jaxrl_lm import UserError, search
-from jaxrl_lm.sampling import _programs
+from jaxrl_lm.sampling import _executor
 from tests import tiny
 from tests.helpers import single_device
 
@@ -30,9 +30,9 @@ def test_ids_and_a_key_give_what_text_and_a_seed_give(model):
 
 def test_another_temperature_or_number_of_prompts_compiles_nothing(model):
     jaxrl_lm.generate(TEXTS[:1], model)
-    before = _programs.prefill._cache_size(), _programs.jitted_decode(model.mesh)._cache_size()
+    before = _executor.prefill._cache_size(), _executor.jitted_decode(model.mesh)._cache_size()
     jaxrl_lm.generate(TEXTS * 7, model, temperature=0.3, top_p=0.9, samples=2, max_new_tokens=9)
-    assert (_programs.prefill._cache_size(), _programs.jitted_decode(model.mesh)._cache_size()) == before
+    assert (_executor.prefill._cache_size(), _executor.jitted_decode(model.mesh)._cache_size()) == before
 
 
 def test_stop_strings_and_allowed_tokens(model):

@@ -12,8 +12,9 @@ import jaxrl_lm
 from jaxrl_lm.models import cast_matrices
 from jaxrl_lm.rollouts import RolloutSettings
 from jaxrl_lm.rollouts._services import ModelService
-from jaxrl_lm.runtime import describe_model, shardings_of, with_shardings
-from jaxrl_lm.sampling import _layout, _sizes, _weights, choose_layout
+from jaxrl_lm.runtime import _cpu, describe_model, shardings_of, with_shardings
+from jaxrl_lm.sampling import _layout, _model
+from jaxrl_lm.sampling._layout import choose_layout
 from tests import tiny
 from tests.helpers import single_device
 
@@ -26,7 +27,7 @@ TOKEN_BYTES = 32 * 2 * 8 * 128 * 2
 
 @pytest.fixture
 def large(tmp_path, monkeypatch):
-    for module in (_layout, _sizes, _weights):
+    for module in (_layout, _cpu):
         monkeypatch.setattr(module, "on_cpu", lambda _: False)
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     return lambda mesh: describe_model(tmp_path, mesh, "bfloat16", remat=True, shapes_only=True)
@@ -78,7 +79,9 @@ def test_one_device_copies_no_weight_that_is_in_the_compute_dtype(large):
 
 def changed(model, params):
     given = {id(x) for x in jax.tree.leaves(params)}
-    return [x for x in jax.tree.leaves(_weights.Weights.of(model.decoder, model.mesh, params)) if id(x) not in given]
+    return [
+        x for x in jax.tree.leaves(_model.SamplerWeights.of(model.decoder, model.mesh, params)) if id(x) not in given
+    ]
 
 
 def test_a_second_role_takes_its_memory_from_the_first_and_closing_frees_both(llama):

@@ -9,7 +9,7 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm.runtime import describe_model
 from jaxrl_lm.sampling import Engine, Request, _engine, share_memory
-from jaxrl_lm.sampling._pool import NO_PAGE
+from jaxrl_lm.sampling._cache import NO_PAGE
 from tests import tiny
 from tests.helpers import single_device
 
@@ -39,7 +39,7 @@ class Hashing:
     def drop_pools(self, layout):
         self.pools = [np.full((self.shards, size, PAGE), -1) for size in (layout.pages, layout.window_pages)]
 
-    def make_room(self, *_):
+    def reserve_pages(self, *_):
         pass
 
     def read(self, table, row, length):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxrl_lm.sampling._pages import PageAllocator, page_names
+from jaxrl_lm.sampling._cache import PageAllocator, page_hashes
 
 
 def release(allocator, shard, pages):
@@ -9,9 +9,9 @@ def release(allocator, shard, pages):
 
 
 def test_a_name_stands_for_all_tokens_up_to_its_pages_end():
-    names = page_names([1, 2, 3, 4, 5], 2)
-    assert names[:2] == page_names([1, 2, 3, 4], 2) and names[2] != page_names([1, 2, 3, 4, 5, 0], 2)[2]
-    assert not set(names) & set(page_names([9, 2, 3, 4, 5], 2))
+    names = page_hashes([1, 2, 3, 4, 5], 2)
+    assert names[:2] == page_hashes([1, 2, 3, 4], 2) and names[2] != page_hashes([1, 2, 3, 4, 5, 0], 2)[2]
+    assert not set(names) & set(page_hashes([9, 2, 3, 4, 5], 2))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -24,7 +24,7 @@ def test_no_page_in_use_is_handed_out_again_and_a_hit_holds_what_its_name_says(s
             release(allocator, shard, list(live[shard].pop(rng.integers(len(live[shard])))))
             continue
         context, held = rng.integers(2, size=rng.integers(1, 8)).tolist(), {}
-        names = page_names(context, 2)
+        names = page_hashes(context, 2)
         found = [shard in allocator.holders(name) for name in names]
         left = allocator.available[shard] - allocator.cost(shard, names)
         for entry, page in enumerate(allocator.share(shard, names, 1)):
@@ -42,7 +42,7 @@ def test_no_page_in_use_is_handed_out_again_and_a_hit_holds_what_its_name_says(s
 
 
 def test_the_end_of_the_context_that_was_used_longest_ago_is_evicted_first():
-    allocator, old, recent = PageAllocator(1, 4), page_names([1, 2], 1), page_names([3, 4], 1)
+    allocator, old, recent = PageAllocator(1, 4), page_hashes([1, 2], 1), page_hashes([3, 4], 1)
     for names in (recent, old, recent):
         release(allocator, 0, allocator.share(0, names, 1))
     allocator.take(np.array([0]))

@@ -1,7 +1,8 @@
-"""Keeps compiled programs: in the user's cache folder, or with a run so that they outlive its machines.
+"""Compilation: the persistent cache, and a `jit` that passes arrays shared by several models only once.
 
-A compiled program is code. Those in a run's folder are therefore signed, and one without the user's signature is never
-loaded. If the user has set up JAX's cache, nothing here changes it.
+Compiled programs are kept in the user's cache folder, or with a run so that they outlive its machines. They are code,
+so those in a run's folder are signed, and one without the user's signature is never loaded. If the user has set up
+JAX's cache, nothing here changes it.
 """
 
 import concurrent.futures
@@ -13,11 +14,12 @@ import os
 import platform
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
+import flax.struct
 import jax
 import numpy as np
 from jax._src import cache_key
@@ -42,11 +44,12 @@ def use_compilation_cache() -> None:
     if config.jax_compilation_cache_dir or not config.jax_enable_compilation_cache or jax.process_count() > 1:
         return
     with contextlib.suppress(OSError):
-        (folder := _user_folder()).mkdir(parents=True, exist_ok=True, mode=0o700)
+        folder = _user_folder()
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         if os.access(folder, os.W_OK):
             jax.config.update("jax_compilation_cache_dir", str(folder))
-            _unless_set("jax_compilation_cache_max_size", -1, _MOST_BYTES)
-            _unless_set("jax_persistent_cache_min_compile_time_secs", 1, _LEAST_SECONDS)
+            _set_if_default("jax_compilation_cache_max_size", -1, _MOST_BYTES)
+            _set_if_default("jax_persistent_cache_min_compile_time_secs", 1, _LEAST_SECONDS)
 
 
 @contextlib.contextmanager
@@ -58,13 +61,13 @@ def cached_in(folder: Path) -> Iterator[None]:
     if not all(gather(lambda: is_wanted)):
         yield
         return
-    cache, topology = _RunCache(folder), on_leader(_topology)
+    cache, topology = _RunCache(folder), on_leader(_topology_digest)
 
     def hash_devices(digest: Any, devices: np.ndarray) -> None:
-        """JAX's own hash is of the topology as each host sees it, and on CPUs that gives each host other keys."""
+        """Replaces JAX's hash, which is of the topology as each host sees it and so differs among CPU hosts."""
         digest.update(topology + repr([device.id for device in devices.flat]).encode())
 
-    _unless_set("jax_persistent_cache_min_compile_time_secs", 1, _LEAST_SECONDS)
+    _set_if_default("jax_persistent_cache_min_compile_time_secs", 1, _LEAST_SECONDS)
     # JAX needs a folder to use any cache. It must not learn of the run's, where it and XLA would read unsigned files.
     settings = {"jax_compilation_cache_dir": os.devnull, "jax_persistent_cache_enable_xla_caches": "none"}
     before = {name: getattr(config, name) for name in settings}
@@ -77,7 +80,7 @@ def cached_in(folder: Path) -> Iterator[None]:
 
 
 def _install(settings: dict[str, Any], get_file_cache: Any, hash_devices: Any) -> None:
-    """JAX has no public way to be given a cache."""
+    """Gives JAX a cache and a hash of devices, for which it has no public way."""
     for name, value in settings.items():
         jax.config.update(name, value)
     jax_cache.get_file_cache = get_file_cache
@@ -85,16 +88,16 @@ def _install(settings: dict[str, Any], get_file_cache: Any, hash_devices: Any) -
     jax_cache.reset_cache()
 
 
-def _topology() -> bytes:
+def _topology_digest() -> bytes:
     digest = hashlib.sha256()
     cache_key._hash_accelerator_config(digest, np.array(jax.devices()))
     return digest.digest()
 
 
 class _RunCache:
-    """The programs that every host could read at the start, and that the first found to be signed.
+    """A run's cache: the compiled programs that every host could read at the start, and the leader found signed.
 
-    GPUs tune a program together as they compile it, so a host that found it would leave the others waiting. Reading
+    GPUs autotune a program together as they compile it, so a host that found it would leave the others waiting. Reading
     only at the start gives all hosts the same hits, whatever happens to the files later.
     """
 
@@ -115,14 +118,15 @@ class _RunCache:
         return self._programs.get(key)
 
     def put(self, key: str, program: bytes) -> None:
-        """JAX calls this on the first host only, and turns a failure into a warning."""
+        """Signs and stores a program. JAX calls this on the leader only, and turns a failure into a warning."""
         if not self._secret or key in self._sizes or self._is_full:
             return
         if sum(self._sizes.values()) + len(program) > _MOST_RUN_BYTES:
             self._is_full = True
             say(f"{self._path} is full, so no more compiled programs are kept. To start it afresh, delete it.")
             return
-        self._sizes[key], file = len(program), self._path / f"{key}{_SUFFIX}"
+        self._sizes[key] = len(program)
+        file = self._path / f"{key}{_SUFFIX}"
         self._path.mkdir(exist_ok=True)
         file.unlink(missing_ok=True)  # It might be a link.
         file.write_bytes(self._sign(_digest(key, program)) + program)  # If this is cut short, the signature fails.
@@ -140,7 +144,7 @@ class _RunCache:
                 contents = list(pool.map(lambda file: file.read_bytes(), files))
         except UserError:
             raise
-        except Exception as error:  # A bucket's clients each have their own, and a run can do without a cache.
+        except Exception as error:  # Each storage client has its own errors, and a run can do without a cache.
             say(f"The compiled programs in {self._path} are not used ({summarize(error)}).")
             return {}
         for file, content in zip(files, contents, strict=True):
@@ -154,15 +158,15 @@ class _RunCache:
 
 
 def _digest(key: str, program: bytes) -> bytes:
-    """Of a program with what it is for. Hosts that would compile it otherwise get other digests, and so share none."""
+    """The digest of a program and its target. Hosts that would compile it otherwise get another, and share none."""
     client = jax.local_devices()[0].client
     flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
-    purpose = key, client.platform_version, flags, _processor() if client.platform == "cpu" else None
+    purpose = key, client.platform_version, flags, _processor_id() if client.platform == "cpu" else None
     return hashlib.sha256(ascii(purpose).encode() + program).digest()
 
 
 def user_secret() -> str:
-    """The variable `CACHE_SECRET_VARIABLE`, or else one that is made once and kept in the user's cache folder."""
+    """The secret in the environment, or else one that is made once and kept in the user's cache folder."""
     if (given := os.environ.get(CACHE_SECRET_VARIABLE)) is not None:
         if len(given) < _SHORTEST_SECRET:
             raise UserError(f"{CACHE_SECRET_VARIABLE} needs {_SHORTEST_SECRET} random characters or more.")
@@ -182,17 +186,57 @@ def secret_for(workdir: str) -> str:
 
 
 def _user_folder() -> Path:
-    return cache_folder() / "xla" / _processor()
+    return cache_folder() / "xla" / _processor_id()
 
 
-def _unless_set(name: str, default: float, value: float) -> None:
+def _set_if_default(name: str, default: float, value: float) -> None:
     if getattr(jax.config, name) == default:
         jax.config.update(name, value)
 
 
 @functools.cache
-def _processor() -> str:
-    """Machines that share a home folder may differ in their instructions."""
+def _processor_id() -> str:
+    """A digest of the CPU's instruction sets, in which machines that share a home folder may differ."""
     info = Path("/proc/cpuinfo")
     flags = re.search(r"^(flags|Features)\s*:.*", info.read_text() if info.exists() else "", re.MULTILINE)
     return hashlib.sha256(f"{platform.machine()} {flags and flags[0]}".encode()).hexdigest()[:12]
+
+
+@flax.struct.dataclass
+class Deduplicated:
+    """A pytree in which an array counts as one leaf however often it appears."""
+
+    leaves: list[Any]
+    places: tuple[int, ...] = flax.struct.field(pytree_node=False)
+    structure: Any = flax.struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, tree: Any) -> "Deduplicated":
+        leaves, structure = jax.tree.flatten(tree)
+        distinct = {id(x): x for x in leaves}
+        number = {key: i for i, key in enumerate(distinct)}
+        return cls(list(distinct.values()), tuple(number[id(x)] for x in leaves), structure)
+
+    @property
+    def tree(self) -> Any:
+        return jax.tree.unflatten(self.structure, [self.leaves[i] for i in self.places])
+
+
+class DeduplicatingJit:
+    """`jax.jit`, but an array that the first argument holds several times, real or abstract, is passed once."""
+
+    def __init__(self, fn: Callable[..., Any], **options: Any) -> None:
+        def deduplicated(first: Deduplicated, *rest: Any) -> Any:
+            return fn(first.tree, *rest)
+
+        deduplicated.__name__ = fn.__name__
+        self._jitted = jax.jit(deduplicated, **options)
+
+    def __call__(self, first: Any, *rest: Any) -> Any:
+        return self._jitted(Deduplicated.of(first), *rest)
+
+    def trace(self, first: Any, *rest: Any) -> jax.stages.Traced:
+        return self._jitted.trace(Deduplicated.of(first), *rest)
+
+    def lower(self, first: Any, *rest: Any) -> jax.stages.Lowered:
+        return self.trace(first, *rest).lower()

@@ -1,13 +1,14 @@
 """A kernel is compared with the plain path before a model uses it."""
 
 import functools
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 import jaxrl_lm
-from jaxrl_lm.checking._comparisons import compare_kernels
+from jaxrl_lm.checking import _compare_kernels
 from jaxrl_lm.runtime import (
     KERNEL_TOLERANCE,
     AttentionSpec,
@@ -16,9 +17,11 @@ from jaxrl_lm.runtime import (
     describe_model,
     kernel_error,
     kernel_for,
+    passes_trial,
 )
-from jaxrl_lm.runtime._attention_blockwise import Blockwise
-from jaxrl_lm.runtime._attention_pallas import Mosaic, Triton
+from jaxrl_lm.runtime._attention import Blockwise
+from jaxrl_lm.runtime._kernels import Mosaic, Triton
+from jaxrl_lm.sampling._attention import Paged
 from tests import tiny
 from tests.checking import faults
 from tests.helpers import distance, single_device
@@ -79,13 +82,33 @@ def test_only_a_pass_is_kept_and_only_for_its_kernel_and_version(chosen, monkeyp
     assert chosen() is Blockwise
 
 
+@pytest.mark.parametrize(
+    ("kernel", "file"),
+    [
+        (Triton(128, 64, jnp.bfloat16), "runtime/_kernels.py"),
+        (Mosaic(128, 128, jnp.bfloat16), "runtime/_attention.py"),
+        (Paged(), "sampling/_attention.py"),
+        (Paged(), "sampling/_cache.py"),
+    ],
+)
+def test_a_change_to_a_kernels_source_takes_back_its_pass(kernel, file, gemma, monkeypatch):
+    def passes(error):
+        return passes_trial(kernel, lambda *_: error, single_device(), decoder)
+
+    decoder = describe_model(gemma, single_device(), "bfloat16", shapes_only=True).decoder
+    assert passes(0.0) and passes(1.0)
+    read = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * path.match(file))
+    assert not passes(1.0)
+
+
 def test_a_failed_check_takes_back_an_earlier_pass(chosen, monkeypatch):
     faults.use_kernel(monkeypatch, Triton)
     monkeypatch.setattr(_attention, "kernel_error", lambda *_: 0.0)
     assert chosen() is Triton
     monkeypatch.setattr(_attention, "kernel_error", lambda *_: 1.0)
     assert chosen() is Triton
-    assert not any(x["ok"] for x in compare_kernels(single_device(), 256))
+    assert not any(x["ok"] for x in _compare_kernels(single_device(), 256))
     assert chosen() is Blockwise
 
 

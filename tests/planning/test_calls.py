@@ -8,8 +8,7 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm import losses
 from jaxrl_lm.config import REQUIRED, flatten
-from jaxrl_lm.planning import resolve_without_data
-from jaxrl_lm.planning._layout import Layout
+from jaxrl_lm.planning import PlannedRun, resolve_without_data
 from jaxrl_lm.recipes import _names
 from jaxrl_lm.runtime import bytes_per_device
 from tests import tiny
@@ -47,9 +46,9 @@ CASES = {
 }
 
 
-def layout_of(recipe, settings):
+def planned_run(recipe, settings):
     config = resolve_without_data(jaxrl_lm.get_config(recipe), settings)
-    return Layout(config, jax.devices())
+    return PlannedRun(config, jax.devices())
 
 
 def signature(text):
@@ -74,15 +73,15 @@ def test_a_real_step_compiles_the_planned_programs_and_no_other_on_the_weights(c
         jax.config.update("jax_dump_ir_to", "")
     real = [signature(x.read_text()) for x in tmp_path.iterdir()]
 
-    layout = layout_of(recipe, settings)
-    planned = [signature(x.lower().as_text()) for x in layout.programs()]
+    expected = planned_run(recipe, settings)
+    planned = [signature(x.lower().as_text()) for x in expected.calls()]
     assert {name for name, *_ in planned} >= {name for name, head, _ in real if f"<{tiny.VOCAB}x{tiny.WIDTH}x" in head}
     for name, head, operations in planned:
         assert head in [x[1] for x in real if x[0] == name], name
         assert (name, head, operations) in real, name
 
     arrays = {id(x): x for x in jax.tree.leaves((state.params, state.optimizer, state.memory))}.values()
-    assert bytes_per_device(layout.resident) == sum(x.addressable_shards[0].data.nbytes for x in arrays)
+    assert bytes_per_device(expected.resident) == sum(x.addressable_shards[0].data.nbytes for x in arrays)
 
 
 @pytest.mark.verify
@@ -92,5 +91,5 @@ def test_every_recipe_is_planned_from_a_config_file_alone(recipe, llama, tmp_pat
     required = [key for key, x in flatten(jaxrl_lm.get_config(recipe)).items() if x is REQUIRED]
     values = {key: str(tmp_path) if key.endswith(".path") else Echo if key == "env.fn" else 0.5 for key in required}
     values |= {key: x for key, x in needs(recipe, *[str(tmp_path)] * 3).items() if key != "reward.fn"}
-    names = [x.name for x in layout_of(recipe, values | {"model.path": str(tmp_path)}).programs()]
+    names = [x.name for x in planned_run(recipe, values | {"model.path": str(tmp_path)}).calls()]
     assert "gradient" in names and "update" in names

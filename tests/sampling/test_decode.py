@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxrl_lm.sampling import DrawSettings
-from jaxrl_lm.sampling._draw import draw
+from jaxrl_lm.sampling._decode import draw
 from tests import tiny
 
 KEY = jax.random.key(0)

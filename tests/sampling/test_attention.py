@@ -8,13 +8,13 @@ from numpy.testing import assert_allclose
 
 import jaxrl_lm
 from jaxrl_lm.runtime import KERNEL_TOLERANCE, AttentionSpec
-from jaxrl_lm.sampling import _kernel, _kernel_trial, choose_paged_kernel, paged_kernel_error
-from jaxrl_lm.sampling._kernel import PagedKernel
-from jaxrl_lm.sampling._pool import Pages, PageTable
+from jaxrl_lm.sampling import _attention, choose_paged_kernel, paged_kernel_error
+from jaxrl_lm.sampling._attention import Paged
+from jaxrl_lm.sampling._cache import Pages, PageTable
 from tests import tiny
 
 PAGE, HEADS, GROUP, WIDTH, ENTRIES = 16, 2, 3, 16, 24
-KERNEL = PagedKernel(interpret=True)
+KERNEL = Paged(interpret=True)
 attend = jax.jit(lambda *arguments, softcap: KERNEL(*arguments, softcap).result(), static_argnames="softcap")
 
 
@@ -51,7 +51,7 @@ def test_it_matches_dense_attention_and_reads_only_pages_that_a_row_can_see(wind
 def test_the_trial_passes_the_kernel_and_catches_one_that_reads_into_the_gap(monkeypatch):
     layer, device = AttentionSpec(16, has_window=True, softcap=50.0), jax.devices()[0]
     assert paged_kernel_error(KERNEL, layer, device) < KERNEL_TOLERANCE / 2
-    monkeypatch.setattr(_kernel, "positions_at", lambda places, *_: places)
+    monkeypatch.setattr(_attention, "positions_at", lambda places, *_: places)
     assert paged_kernel_error(KERNEL, layer, device) > 2 * KERNEL_TOLERANCE
 
 
@@ -74,8 +74,8 @@ def test_on_a_mesh_with_a_pool_of_windows_the_engine_is_as_exact_with_it_as_with
 
     folder = tiny.write_model(tmp_path, "gemma2")
     model = jaxrl_lm.load_model(folder, mesh=jaxrl_lm.make_mesh(1, 4, 2), compute_dtype="bfloat16")
-    plain, calls, call = error(), [], PagedKernel.__call__
-    monkeypatch.setattr(_kernel_trial, "choose_paged_kernel", lambda *_: KERNEL)
-    monkeypatch.setattr(_kernel_trial, "_passes", lambda *_: True)
-    monkeypatch.setattr(PagedKernel, "__call__", lambda *x: calls.append(None) or call(*x))
+    plain, calls, call = error(), [], Paged.__call__
+    monkeypatch.setattr(_attention, "choose_paged_kernel", lambda *_: KERNEL)
+    monkeypatch.setattr(_attention, "passes_trial", lambda *_: True)
+    monkeypatch.setattr(Paged, "__call__", lambda *x: calls.append(None) or call(*x))
     assert error() < 1.25 * plain < 0.02 and calls

@@ -10,7 +10,7 @@ import jax
 import pytest
 
 from jaxrl_lm.accelerators import parse_gpu
-from jaxrl_lm.planning import _cuda, _topology
+from jaxrl_lm.planning import _compiler
 from jaxrl_lm.runtime import describe_model, make_mesh
 from jaxrl_lm.sampling import Engine
 from tests.helpers import ROOT, run
@@ -90,10 +90,10 @@ def test_nor_on_h100s(tmp_path):
 
 
 def _main(folder):
-    with _topology.compiler_environment(machine := parse_gpu("h100-8")):
-        devices, _ = _topology.describe(machine)
+    with _compiler.compiler_environment(machine := parse_gpu("h100-8")):
+        devices, _ = _compiler.describe_machine(machine)
         for dtype, tensor in (("bfloat16", 4), ("bfloat16", 1), ("float32", 4)):
-            text = check(folder, devices, dtype, tensor, _cuda.COMPILER_OPTIONS)
+            text = check(folder, devices, dtype, tensor, _compiler.CUDA_COMPILER_OPTIONS)
             assert ("paged_attention" in text) == (dtype == "bfloat16")
 
 

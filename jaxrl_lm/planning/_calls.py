@@ -1,0 +1,452 @@
+"""The jitted calls that a run would make, with abstract arguments, and the FLOPs and bytes that each must process.
+
+No file is read but the models' configs. The longest rows that the config allows stand in for the data.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from jaxrl_lm.config import MODEL_OPTIONS, REQUIRED, flatten, make_config, resolve, sections
+from jaxrl_lm.data import DataRow, Example, Order, Table
+from jaxrl_lm.errors import UserError
+from jaxrl_lm.models import Params, Scoring, trainable_params
+from jaxrl_lm.recipes import get_config
+from jaxrl_lm.runtime import (
+    READOUTS,
+    Bucket,
+    Model,
+    Packed,
+    Trajectory,
+    TrajectoryGroup,
+    abstract_batch,
+    attention_flops,
+    bytes_per_device,
+    fill_microbatches,
+    layer_weights,
+    outermost_readouts,
+    outline,
+    output_weights,
+    reading_bucket,
+    replicated,
+    row_shards,
+    sizes_for,
+    with_shardings,
+)
+from jaxrl_lm.sampling import Engine, EngineCalls, EngineLayout, for_sampling, page_bytes, pages_for, share_memory
+from jaxrl_lm.search import Mixture
+from jaxrl_lm.training import (
+    POLICY,
+    STREAM_WEIGHT,
+    Dataset,
+    Kind,
+    Plan,
+    Streams,
+    Trainer,
+    array_names,
+    by_role,
+    choose_fit,
+    complete_plan,
+    describe_policy,
+    reward_models,
+    settle_streams,
+    use_of_model,
+)
+
+
+class Work(NamedTuple):
+    """What a call must compute and read on one device."""
+
+    flops: float = 0
+    bytes_read: float = 0
+
+
+def _total_work(*parts: Work) -> Work:
+    return Work(*map(sum, zip(*parts, strict=True)))
+
+
+def _products(model: Model) -> int:
+    """How many bfloat16 products make one in the model's dtype. A TPU needs six for an exact float32 product."""
+    return 6 if model.decoder.dtype == np.float32 else 1
+
+
+def _token_cache_bytes(model: Model) -> float:
+    """The bytes of one token in the KV cache, on one device."""
+    return page_bytes(model.decoder, model.mesh) / sizes_for(model.mesh).page
+
+
+def pass_work(model: Model, bucket: Bucket, actions: float, seen: float, backward: int = 0) -> Work:
+    """A pass over a microbatch with so many `actions` in a row, in which a token attends to `seen` on average.
+
+    A backward pass takes `backward` products a weight.
+    """
+    mesh, again = model.mesh, bool(backward and model.decoder.remat)
+    layers = 2 * layer_weights(model) * (1 + again + backward)
+    attention = attention_flops(model, seen)
+    logits = 2 * output_weights(model) * (2 + backward if backward else 1)
+    row = bucket.length * (layers + attention * (3 + again if backward else 1)) + actions * logits
+    read = (layer_weights(model) + output_weights(model)) * np.dtype(model.decoder.dtype).itemsize
+    passes = 1 + again + bool(backward)
+    return Work(_products(model) * bucket.rows * row / mesh.size, read * passes / mesh.shape["tensor"])
+
+
+def _gather_work(model: Model) -> Work:
+    """The work of writing the sampler's copy of the weights."""
+    return Work(0, _shard_weights(model) * np.dtype(model.decoder.dtype).itemsize)
+
+
+def _prefill_work(model: Model, context: int) -> Work:
+    """The work of filling a few pages on each shard, which see half of a context on average."""
+    sizes, tensor = sizes_for(model.mesh), model.mesh.shape["tensor"]
+    per_token = 2 * layer_weights(model) + attention_flops(model, context / 2)
+    weights = layer_weights(model) / tensor * np.dtype(model.decoder.dtype).itemsize
+    cache = sizes.prefill * context / 2 * _token_cache_bytes(model)
+    return Work(_products(model) * sizes.prefill * sizes.page * per_token / tensor, weights + cache)
+
+
+def _decode_work(model: Model, slots: int, filled: float, steps: int) -> Work:
+    """The work of a tick. Each step reads its shard of the weights, and `filled` cached tokens for each slot."""
+    rows = slots / row_shards(model.mesh)
+    read = _gather_work(model).bytes_read + rows * filled * _token_cache_bytes(model)
+    return Work(_products(model) * 2 * _shard_weights(model) * rows * steps, read * steps)
+
+
+def _shard_weights(model: Model) -> float:
+    """How many weights of matrices a tensor shard has."""
+    return float(layer_weights(model) + output_weights(model)) / model.mesh.shape["tensor"]
+
+
+@dataclasses.dataclass(frozen=True)
+class PlannedCall:
+    """A jitted function of the run, with abstract arguments."""
+
+    name: str
+    kind: Kind
+    jitted: Any
+    arguments: tuple[Any, ...]
+    beside: Any  # Arrays that are on the devices meanwhile, besides the run's state.
+    runs: float  # How often a step makes the call. It is 0 if only evaluations do.
+    work: Work  # Of one run, on one device.
+
+    def lower(self) -> jax.stages.Lowered:
+        return self.jitted.lower(*self.arguments)
+
+
+def _copies(tree: Any, count: int = 1) -> list[Any]:
+    """Further arrays with the shapes and shardings of those in `tree`."""
+    return [jax.tree.map(lambda x: x.update(), tree) for _ in range(count)]
+
+
+@dataclasses.dataclass(frozen=True)
+class PlannedEngine:
+    """One engine of a run."""
+
+    name: str
+    models: Sequence[Model]  # The one that is sampled from, and those that a guide reads, on the engine's mesh.
+    sequences: int  # In a step. It is 0 if only evaluations sample.
+    layout: EngineLayout
+    calls: EngineCalls
+
+
+def _plan_engines(plan: Plan, params: Mapping[str, Params]) -> list[PlannedEngine]:
+    """The engines that the config calls for. A user's program is taken to sample the role of each stream."""
+    config, settings = plan.config, plan.rollouts.settings
+
+    made: list[tuple[str, list[Model], int, Engine]] = []
+
+    def add(name: str, roles: Sequence[str], sequences: int, guide: Mixture | None = None) -> None:
+        model, *critics = models = [plan.roles[role].model.with_params(params[role]) for role in roles]
+        engine = Engine(
+            model,
+            sequences=settings.sequences,
+            memory=settings.engine_memory,
+            slots=settings.slots,
+            max_length=min(settings.max_length, model.decoder.config.context_length),
+            stop_ids=plan.rollouts.programs.stop_ids,
+            guide=guide,
+            critics=critics,
+            max_new_tokens=config.max_new_tokens,
+        )
+        made.append((name, models, sequences, engine))
+
+    counts = {} if config.source == "data" else {config.source: settings.sequences}
+    if plan.has_program:
+        counts |= {method.role: settings.sequences for method in plan.streams if method.stream}
+    from_reference = int(config.auxiliary == "reference")
+    if "ref_rewards" in plan.streams.from_source:
+        from_reference += config.ref_samples
+    if from_reference:
+        counts["ref"] = counts.get("ref", 0) + config.batch_size * from_reference
+    for role, count in counts.items():
+        add(role, [role], count)
+    if config.auxiliary == "mixture":
+        add("mixture", [config.source, "ref"], config.batch_size, Mixture(config.mixture))
+    if settings.engine_memory is not None:
+        share_memory([engine for *_, engine in made], settings.engine_memory)
+    if config.eval.samples and POLICY not in counts:
+        add(f"{POLICY} (evaluation)", [POLICY], 0)
+    return [
+        PlannedEngine(name, [_as_sampled(x, engine.layout) for x in models], sequences, engine.layout, engine.calls())
+        for name, models, sequences, engine in made
+    ]
+
+
+def _as_sampled(model: Model, layout: EngineLayout) -> Model:
+    decoder, mesh = for_sampling(model, layout.tensor)
+    return dataclasses.replace(model, decoder=decoder, mesh=mesh)
+
+
+def _sampling_calls(plan: Plan, found: Sequence[PlannedEngine]) -> Iterator[PlannedCall]:
+    """Each engine's calls, as if every context and every sample were as long as it can be."""
+    config, length = plan.config, plan.rollouts.settings.max_length
+    sizes, turns = sizes_for(plan.policy.mesh), config.env.max_turns if config.env.fn else 1
+    context = length - config.max_new_tokens
+    for engine in found:
+        name, calls, in_step = engine.name, engine.calls, engine.sequences > 0
+        mesh, slots = engine.models[0].mesh, engine.layout.slots
+        # The engines of a step live side by side.
+        others = [x.calls.resident for x in found if x is not engine and x.sequences and in_step]
+        beside = others, calls.resident
+        # A group shares its prompt, unless it plays in an environment or is spread over shards.
+        spread = math.ceil(engine.sequences * row_shards(mesh) / slots)
+        contexts = engine.sequences if config.env.fn else min(max(config.batch_size, spread), engine.sequences)
+        prefills = math.ceil(contexts * pages_for(mesh, context) / (row_shards(mesh) * sizes.prefill))
+        for i, model in enumerate(engine.models):
+            own = f"the reference for {name}" if i else name
+            held = others, calls.resident[0][:i]
+            yield PlannedCall(f"gather {own}", "decoding", *calls.gather[i], held, int(in_step), _gather_work(model))
+            work = _prefill_work(model, context)
+            yield PlannedCall(f"prefill {own}", "decoding", *calls.prefill[i], beside, prefills, work)
+        steps = config.max_new_tokens if len(engine.models) > 1 else sizes.page
+        ticks = math.ceil(engine.sequences / slots) * turns * config.max_new_tokens / steps
+        filled = length - config.max_new_tokens / 2
+        work = _total_work(*(_decode_work(model, slots, filled, steps) for model in engine.models))
+        yield PlannedCall(f"sample {name}", "decoding", *calls.decode, beside, math.ceil(ticks), work)
+
+
+def _scoring_call(plan: Plan, name: str, model: Model, beside: Any) -> PlannedCall:
+    """A reward model's call, as if its tokenizer made as many tokens of an episode as the policy's does."""
+    longest = min(plan.config.max_length, model.decoder.config.context_length)
+    groups, group_size = plan.rollouts.programs.shape[:2]
+    bucket = reading_bucket(model.mesh, longest, group_size * longest)
+    names = ("value_after",) if model.decoder.config.classifier else ("logp",)
+    batch = abstract_batch((bucket.rows, 1, bucket.length), bucket, model.mesh)
+    arguments = model.decoder, model.mesh, model.params, batch, names, 1.0
+    rows = groups * math.ceil(group_size / (bucket.length // longest))  # Groups do not share rows.
+    runs = math.ceil(rows / bucket.rows)
+    work = pass_work(model, bucket, 0, longest / 2)
+    return PlannedCall(f"score by {name}", "rows", outermost_readouts(model.mesh), arguments, beside, runs, work)
+
+
+class _PlannedStep:
+    """A step on the longest rows, in which every stream has a full batch."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, plan, params = trainer, trainer.plan, trainer.abstract_state.params
+        self._streams = [_PlannedStream(trainer, method.stream) for method in plan.streams]
+        self.rows = min(x.rows for x in self._streams)
+        self.tokens = sum(x.tokens for x in self._streams)
+        self.microbatches = sum(x.microbatches for x in self._streams)
+        self.bucket = max((x.bucket for x in self._streams), key=lambda x: x.tokens)  # The largest microbatch.
+        self.gradients = _copies({role: trainable_params(params[role]) for role in plan.streams.trained})[0]
+
+    def calls(self) -> Iterator[PlannedCall]:
+        plan, config, abstract = self._trainer.plan, self._trainer.plan.config, self._trainer.abstract_state
+        batches = [x.held for x in self._streams]
+        earlier: dict[str, Any] = {}  # The gradients of the streams so far, by role.
+        for stream in self._streams:
+            yield from stream.calls(beside=(batches, dict(earlier)))
+            earlier |= {role: self.gradients[role] for role in stream.method.trained}
+
+        state = {role: trainable_params(abstract.params[role]) for role in self.gradients}, abstract.optimizer
+        losses = [jax.ShapeDtypeStruct((), np.float32, sharding=replicated(plan.policy.mesh)) for _ in self._streams]
+        arguments = *state, self.gradients, losses, jax.ShapeDtypeStruct((), np.int32)
+        work = Work(0, 2 * bytes_per_device(state) + bytes_per_device(self.gradients))
+        updates = config.passes * config.minibatches
+        yield PlannedCall("update", "state", self._trainer.programs["update"], arguments, batches, updates, work)
+
+        if config.eval.samples and "ref" not in abstract.params and not config.lora.rank:
+            # To colour its samples, an evaluation loads the starting model for a moment.
+            start = dataclasses.replace(plan.roles[POLICY], whole=False).abstract_params()
+            yield self._streams[0].read("starting model", POLICY, start, ("logp",), 0, batches)
+
+
+class _PlannedStream:
+    """One stream's batch, and the calls that read it."""
+
+    def __init__(self, trainer: Trainer, stream: str) -> None:
+        plan, config = trainer.plan, trainer.plan.config
+        self._plan, self._params, self._learner = plan, trainer.abstract_state.params, trainer.learners[stream]
+        self._suffix = f" ({stream})" if stream else ""
+        prompts, size, length = shape = plan.rollouts.programs.shape
+        self.method, blank = self._learner.complete(plan.rollouts.pad([], stream, shape).arrays)
+        part_shape = prompts // config.minibatches, size, length
+        outlines = [outline(plan.rollouts.largest(plan.data.train[0]))] * part_shape[0]  # All groups are as large.
+        parts = [(x.bucket, x.rows(outlines)) for x in fill_microbatches(outlines, plan.buckets)]
+        packed = Packed(outlines, parts, part_shape, plan.policy.mesh)
+        self.rows = packed.rows * config.minibatches
+        self.tokens = packed.tokens * config.minibatches
+        self.microbatches = len(packed.buckets) * config.minibatches
+        self._actions = packed.actions / packed.rows
+        self._seen = packed.visible / packed.tokens
+        self._splits = size == 2 and any(packed.is_partial)
+        self._buckets = packed.buckets
+        # Shorter episodes may fill a larger microbatch than the longest do.
+        possible = [*self._buckets, *(plan.buckets.largest if plan.fit.memory else ())]
+        self.bucket = max(possible, key=lambda x: (x.tokens, x.length))
+        self._batch = abstract_batch(part_shape, self.bucket, plan.policy.mesh)
+        live = array_names(self.method.live_readouts, READOUTS) | self.method.vocabulary.keys()
+        self._live = self._readouts(live, part_shape)
+        self._arrays = self._staged_arrays(blank, shape)
+        self.held = self._batch, _copies(self._batch, 1), self._arrays  # For the whole step.
+
+    def calls(self, beside: Any) -> Iterator[PlannedCall]:
+        method, config, jitted = self.method, self._plan.config, self._learner.programs
+        part = self._replicated(jax.eval_shape(lambda x: method.minibatch(x, 0, config.minibatches), self._arrays))
+        params = {role: self._params[role] for role in method.live_readouts}
+        yield from self._reads(method.names_before_update, beside)
+
+        runs = self.microbatches * config.passes
+        first = runs * self._splits + self.microbatches * bool(method.vocabulary.keys() & method.names_before_update)
+        if first:
+            work = _total_work(*map(self._pass, params))
+            inputs = params, self._batch, part["step"]
+            yield PlannedCall(f"forward{self._suffix}", "rows", jitted["forward"], inputs, beside, first, work)
+        backward = 1 if config.lora.rank else 2
+        work = _total_work(*(self._pass(x, backward * (x in method.trained)) for x in params))
+        gradients = _copies({role: trainable_params(self._params[role]) for role in method.trained})[0]
+        arguments = params, gradients, self._batch, part, self._live
+        beside = beside, _copies(self._live, 2)
+        yield PlannedCall(f"gradient{self._suffix}", "rows", jitted["gradient"], arguments, beside, runs, work)
+
+    def _reads(self, wanted: Collection[str], beside: Any) -> Iterator[PlannedCall]:
+        method = self.method
+        rest = set(wanted) - (self._live.keys() if method.vocabulary.keys() & set(wanted) else set())
+        for role, names in by_role(rest & array_names(method.roles, READOUTS), method.roles).items():
+            holder = method.holder(role)
+            yield self.read(role + self._suffix, holder, self._params[holder], names, self.microbatches, beside)
+
+    def read(self, name: str, role: str, params: Any, names: tuple[str, ...], runs: int, beside: Any) -> PlannedCall:
+        model = self._plan.roles[role].model
+        arguments = model.decoder, model.mesh, params, self._batch, names, self._plan.config.temperature
+        jitted = outermost_readouts(model.mesh)
+        return PlannedCall(f"read {name}", "rows", jitted, arguments, beside, runs, self._pass(role))
+
+    def _pass(self, role: str, backward: int = 0) -> Work:
+        """The mean work of a microbatch."""
+        model = self._plan.roles[role].model
+        actions = 0 if model.decoder.config.classifier else self._actions
+        work = {x: pass_work(model, x, actions, self._seen, backward) for x in set(self._buckets)}
+        return Work(*(x / len(self._buckets) for x in _total_work(*map(work.__getitem__, self._buckets))))
+
+    def _readouts(self, names: Collection[str], shape: tuple[int, ...]) -> dict[str, Any]:
+        """Abstract arrays for those of `names` that the method takes."""
+        shapes = self.method.readout_shapes(shape)
+        return self._replicated({x: jax.ShapeDtypeStruct(shapes[x], np.float32) for x in shapes if x in names})
+
+    def _staged_arrays(self, blank: dict[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
+        method, early = self.method, set(self.method.names_before_update)
+        if early & method.vocabulary.keys():
+            early |= self._live.keys()
+        arrays = blank | self._readouts(early, shape) | {"step": np.int32(0), "key": jax.random.key(0)}
+        staged = jax.eval_shape(functools.partial(method.run_stages, memory=method.first_memory()), arrays)[0]
+        if method.stream:
+            staged[STREAM_WEIGHT] = jax.ShapeDtypeStruct((), np.float32)
+        return self._replicated(staged)
+
+    def _replicated(self, tree: Any) -> Any:
+        return with_shardings(tree, jax.tree.map(lambda _: replicated(self._plan.policy.mesh), tree))
+
+
+class PlannedRun:
+    """A run, fitted as `train` would fit it to devices on each of which JAX may use `memory` bytes."""
+
+    def __init__(self, config: ConfigDict, devices: Sequence[Any], memory: int | None = None, slices: int = 1) -> None:
+        self.plan = _plan_from_shapes(config, devices, memory, slices)
+        self.mesh, self.trainer = self.plan.fit.mesh, Trainer(self.plan)
+        self.step, state = _PlannedStep(self.trainer), self.trainer.abstract_state
+        self.engines = _plan_engines(self.plan, state.params)
+        self.judges = reward_models(config, self.mesh)
+        self.resident = {
+            "weights": state.params,
+            "optimizer": (state.optimizer, state.memory),
+            "reward_models": [x.params for x in self.judges.values() if x],
+        }
+
+    def calls(self) -> list[PlannedCall]:
+        # Episodes are scored while others are being sampled.
+        in_step = [x.calls.resident for x in self.engines if x.sequences]
+        scoring = [_scoring_call(self.plan, name, x, in_step) for name, x in self.judges.items() if x]
+        return [*_sampling_calls(self.plan, self.engines), *scoring, *self.step.calls()]
+
+    @property
+    def is_full(self) -> bool:
+        """Whether every shard of the batch has a row."""
+        return bool(self.step.rows // self.plan.config.minibatches >= row_shards(self.mesh))
+
+
+def resolve_without_data(recipe: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any]) -> ConfigDict:
+    """Resolves a config that need not name its data."""
+    values = flatten(recipe) | flatten(overrides)
+    path, plays = values.get("data.path"), values.get("env.fn") is not None and values.get("source", "data") != "data"
+    is_missing = path is REQUIRED or (path is None and not plays)
+    return resolve(recipe, flatten(overrides) | ({"data.path": "unread"} if is_missing else {}), get_config)
+
+
+def _plan_from_shapes(config: ConfigDict, devices: Sequence[Any], memory: int | None, slices: int = 1) -> Plan:
+    """The plan that training would make for the longest data. `config` is left as it is."""
+    config = make_config(flatten(config))
+    streams = settle_streams(config)
+    fit = choose_fit(config, streams, devices, memory, slices=slices)
+    _replace_rewards(config, streams)
+    policy = describe_policy(config, fit.mesh, shapes_only=True)
+    config.group_size = config.group_size or (1 if "data_label" in streams.names else 2)
+    with contextlib.suppress(UserError):  # Only the data says whether a column has a number for each response.
+        return complete_plan(config, policy, streams, _longest_rows(config, streams, ()), fit)
+    return complete_plan(config, policy, streams, _longest_rows(config, streams, (config.group_size,)), fit)
+
+
+def _unscored(completions: list[Any]) -> list[None]:
+    return [None] * len(completions)
+
+
+def _replace_rewards(config: ConfigDict, streams: Streams) -> None:
+    """Replaces the rewards by stand-ins. A function may need files or a server, and a model its weights."""
+    found, wanted = sections(config.reward), streams.from_source
+    for term, settings in found.items():
+        section = config.reward.terms[term] if term else config.reward
+        compares = "pairwise" in settings
+        compares = compares or ("model" in settings and use_of_model(term, settings) == Scoring.PREFERENCE)
+        for key in settings.keys() - {"weight"}:
+            section[key] = MODEL_OPTIONS[key].default if key in MODEL_OPTIONS else None
+        section["pairwise" if compares else "fn"] = _unscored
+    if not (found or config.source == "data" or config.env.fn) and {"reward", "ref_rewards", "segment_value"} & wanted:
+        config.reward.fn = _unscored
+    if config.reward.answer is not None or "answer" in wanted:
+        config.reward.answer = str.strip
+
+
+def _longest_rows(config: ConfigDict, streams: Streams, column_shape: tuple[int, ...]) -> Dataset:
+    """A batch of the longest prompts or, offline, of the longest responses, which share as little as they can."""
+    room, actions = config.max_length - config.max_new_tokens, config.max_length - 1
+    episodes = [Trajectory([g] * actions, [0] * actions) for g in range(config.group_size)]
+
+    def example(number: int, prompt_length: int) -> Example:
+        responses = episodes if prompt_length == 1 and config.source == "data" else ()
+        return Example(DataRow(number, "", [], {}), TrajectoryGroup([number] * prompt_length, responses), False)
+
+    count = max(config.batch_size, 2)  # Mismatched episodes need two prompts.
+    train = [example(i + 1, 1 if config.source == "data" else room) for i in range(count)]
+    # The samples of an evaluation may follow the longest prompt.
+    held_out = [example(count + 1, room), example(count + 2, 1), example(count + 3, 1)] * (config.source == "data")
+    names = (x.removeprefix("data_") for x in sorted(streams.names) if x.startswith("data_"))
+    columns = dict.fromkeys(names, column_shape)
+    order = Order(count, config.batch_size, None)
+    return Dataset([Table("the data")], train, held_out, order, columns, columns, 0, "", None)
