@@ -68,7 +68,7 @@ class CompiledCall:
     total: int  # At the call's peak, with all that stays on the device meanwhile.
     arguments: int
     temporary: int | None = None  # None if the compiler refused the call.
-    find_collectives: Sequence[Collective] = ()
+    collectives: Sequence[Collective] = ()
 
 
 @contextlib.contextmanager

@@ -71,9 +71,10 @@ class AttentionSpec(NamedTuple):
     @property
     def trial_scale(self) -> float:
         """A scale for random queries, at which single keys matter and the soft cap bends the scores."""
-        return max(2, (self.softcap or 0) / 8) / self.head_dim**0.5 @ dataclasses.dataclass(frozen=True)
+        return max(2, (self.softcap or 0) / 8) / self.head_dim**0.5
 
 
+@dataclasses.dataclass(frozen=True)
 class Blockwise:
     """FlashAttention in plain XLA (Dao et al., 2022): one block of scores at a time, forward and backward.
 
