@@ -1,4 +1,4 @@
-"""The process behind `correct_math`. It answers each line of JSON with whether two answers are equal."""
+"""The process behind `correct_math`. For each line of JSON with two answers, it prints whether they are equal."""
 
 import dataclasses
 import faulthandler

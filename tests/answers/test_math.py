@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jaxrl_lm import UserError
-from jaxrl_lm.answers import _math, correct_math
+from jaxrl_lm.answers import _checkers, correct_math
 from tests.answers.samples import RIGHT, WRONG, cases, check_on_gsm8k
 
 CASES = [
@@ -26,9 +26,9 @@ def test_expressions_are_compared_from_any_thread_and_within_a_time_limit(monkey
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(correct_math, [texts] * 2, [labels] * 2)) == [expected] * 2
     for seconds in (1, 0):  # At 0 math-verify sets no alarm, so the process has to be ended.
-        monkeypatch.setattr(_math, "_SECONDS", seconds)
+        monkeypatch.setattr(_checkers, "_TIMEOUT_SECONDS", seconds)
         assert correct_math([r"\boxed{9^{9^{9^{9}}}}"], ["4"]) == [0]
-        assert (_math._worker().poll() is None) == bool(seconds)
+        assert (_checkers._worker().poll() is None) == bool(seconds)
     monkeypatch.undo()
     assert correct_math([r"\boxed{2 + 2}"], ["4"]) == [1]
 
@@ -106,7 +106,7 @@ def test_agreement_with_the_labels_of_gsm8k():
 )
 def test_a_label_without_an_answer_is_an_error(label):
     with pytest.raises(UserError, match=r"^the answer "):
-        _math.expected_math(label)
+        _checkers.expected_math(label)
 
 
 def test_a_missing_extra_is_named(monkeypatch):
