@@ -19,7 +19,7 @@ from jaxrl_lm.data._records import MAX_CHARACTERS
 
 ASK, YES, NO = ({"role": r, "content": c} for r, c in (("user", 'Q, "é"\n?'), ("assistant", "Y"), ("assistant", "N")))
 PAIRS = [{"prompt": [ASK], "chosen": [YES], "rejected": [NO], "weight": x, "id": f"00{x}"} for x in (1, 2.5)]
-ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+ENCODINGS = st.sampled_from([f"utf-{x}" for x in ("8", "8-sig", "16", "16-le", "16-be", "32", "32-le", "32-be")])
 TEXTS = st.text(st.sampled_from("a1 ,;\t|\"'\n\\[{é🙂\u2028\x0c"), max_size=6)
 
 
@@ -168,6 +168,17 @@ ROW = '{"text": "a"}'
 )
 def test_a_broken_file_gets_its_path_line_and_cause(tmp_path, name, content, message):
     with pytest.raises(UserError, match=f"{name}(, | |: ).*{message}"):
+        inspect(save(tmp_path, name, content))
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize(("encoding", "bad"), [("utf-8", b"\xe9 "), ("utf-16-le", b"\x3d\xd8 \0")])
+@pytest.mark.parametrize(("name", "first", "row"), [("a.csv", "text", "a"), ("a.jsonl", "", ROW), ("a.json", "", ROW)])
+def test_bytes_that_are_not_text_are_named_by_their_line_far_into_a_file(
+    tmp_path, name, first, row, encoding, bad, newline
+):
+    content = (first + newline + (row + newline) * 5000).encode(encoding) + bad + (newline + row).encode(encoding)
+    with pytest.raises(UserError, match=f"{name}, line 5002: the text is not valid UTF-8"):
         inspect(save(tmp_path, name, content))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from jaxrl_lm import UserError, inspect
+from jaxrl_lm.data._sources import _without_metadata_probe
 from tests import tiny
 from tests.helpers import ROOT, run
 
@@ -56,6 +57,20 @@ def test_a_missing_extra_is_named(monkeypatch, scheme, module):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(UserError, match=f"pip install {module}"):
         inspect(f"{scheme}:name")
+
+
+@pytest.mark.parametrize("before", [None, "false"])
+def test_the_metadata_probe_is_off_only_while_tfds_loads(monkeypatch, before):
+    from google.auth.compute_engine import _metadata
+
+    monkeypatch.setattr(_metadata, "_NO_GCE_CHECK", False)
+    monkeypatch.delenv("NO_GCE_CHECK", raising=False)
+    if before:
+        monkeypatch.setenv("NO_GCE_CHECK", before)
+    with pytest.raises(KeyError), _without_metadata_probe():
+        assert (os.environ["NO_GCE_CHECK"], _metadata._NO_GCE_CHECK) == ("true", True)
+        raise KeyError
+    assert (os.environ.get("NO_GCE_CHECK"), _metadata._NO_GCE_CHECK) == (before, False)
 
 
 @pytest.mark.slow

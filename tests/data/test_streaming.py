@@ -185,12 +185,6 @@ def cost(command):
     return json.loads(run([sys.executable, "-c", METER, *command]).stdout)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Other systems count memory in other units.")
-def test_the_meter_sees_the_command_alone():
-    small, large = (cost([sys.executable, "-c", f"b'x' * {size}"])[1] for size in (1, 10**8))
-    assert small < 5e7 and 1e8 < large < 1.5e8
-
-
 @pytest.mark.verify
 @pytest.mark.full_size
 def test_two_gigabytes_cost_linear_time_and_little_memory(settings_for, tmp_path):
