@@ -17,7 +17,6 @@ if TYPE_CHECKING:
         inspect,
         plan,
         play,
-        report,
         run,
         score,
         sweep,
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
     from jaxrl_lm.errors import UserError
     from jaxrl_lm.judges import Classifier
     from jaxrl_lm.recipes import get_config, methods
-    from jaxrl_lm.reports import show
+    from jaxrl_lm.reports import report, show
     from jaxrl_lm.runtime import Batch, Model, load_model, make_mesh
     from jaxrl_lm.sampling import sample
 
@@ -77,7 +76,7 @@ _HOMES = {
     "errors": ("UserError",),
     "judges": ("Classifier",),
     "recipes": ("get_config", "methods"),
-    "reports": ("show",),
+    "reports": ("report", "show"),
     "runtime": ("Batch", "Model", "load_model", "make_mesh"),
     "sampling": ("sample",),
 }

@@ -1,15 +1,14 @@
-"""The commands as Python functions. `jaxrl_lm` exports them."""
+"""The commands as Python functions. `jaxrl_lm` exports them, and `cli` calls them.
 
-from jaxrl_lm.api._arguments import on_all_hosts
-from jaxrl_lm.api._check import check_devices
+_train      `train`, `sweep` and `export`, and the checks before a run: `inspect`, `plan` and `check_devices`
+_generate   `generate`, and the decoding options that `play` and `evaluate` share with it
+_run        `run`, `play` and `score`, which put rows through a model without training it
+_evaluate   `evaluate`, from its arguments to its metrics
+_loading    checks arguments, and loads the prompts, models and past runs that they name
+"""
+
 from jaxrl_lm.api._evaluate import Evaluation, evaluate
 from jaxrl_lm.api._generate import generate
-from jaxrl_lm.api._inspect import inspect, inspected_rows
-from jaxrl_lm.api._loading import as_model
-from jaxrl_lm.api._plan import plan
-from jaxrl_lm.api._play import play
-from jaxrl_lm.api._report import report
-from jaxrl_lm.api._run import run
-from jaxrl_lm.api._runs import Run, export, train
-from jaxrl_lm.api._score import score
-from jaxrl_lm.api._sweep import sweep
+from jaxrl_lm.api._loading import as_model, on_all_hosts
+from jaxrl_lm.api._run import play, run, score
+from jaxrl_lm.api._train import Run, check_devices, export, inspect, inspected_rows, plan, sweep, train

@@ -1,22 +1,33 @@
-"""Loads a model that is only sampled from or read, in the precision and on the mesh that suit the devices."""
+"""Checks the arguments of the public functions, and loads the prompts, models and past runs that they name."""
 
 import dataclasses
+import datetime
+import functools
 import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 from jax.sharding import Mesh
+from ml_collections import ConfigDict
 
-from jaxrl_lm.errors import say
-from jaxrl_lm.models import (
-    ADAPTER_CONFIG,
-    Params,
-    cast_matrices,
-    load_params,
-    locate_model,
-    read_decoder_config,
-    read_head_info,
-    stored_heads,
+from jaxrl_lm import models
+from jaxrl_lm.config import (
+    DATA,
+    MODEL,
+    Kind,
+    code_fingerprint,
+    find_key,
+    flatten,
+    load_function,
+    make_config,
+    source_digests,
+    template_variables,
 )
+from jaxrl_lm.data import Table, digest, read_table
+from jaxrl_lm.errors import UserError, advising, say
+from jaxrl_lm.hosts import in_lockstep
 from jaxrl_lm.runtime import (
     Model,
     bytes_per_device,
@@ -31,34 +42,97 @@ from jaxrl_lm.runtime import (
     on_cpu,
     shardings_of,
     usable_memory,
+    use_compilation_cache,
     with_heads,
     with_shardings,
 )
+from jaxrl_lm.training import (
+    POLICY,
+    SHOWN_TOKENS,
+    Checkpoints,
+    RunFolder,
+    as_recorded,
+    complete_steps,
+    edits,
+    with_task,
+)
 
+P = ParamSpec("P")
+R = TypeVar("R")
 ModelLike = str | os.PathLike[str] | Model
-_ROW = 8192  # The tokens in a row that a mesh must be able to read, where no limit is given.
+
+TRAINING_ONLY_KEYS = {"env.problems", "env.branch"}
+_DEFAULT_ROW_LENGTH = 8192  # The tokens in a row that a mesh must be able to read, where no limit is given.
+_MEMORY_ADVICE = (
+    "Where the command has them, lower batch_size or slots, which bound the sequences that are decoded at once, and "
+    "max_new_tokens or max_length, with which each grows. On an accelerator, bfloat16 halves the weights."
+)
+
+
+def on_all_hosts(fn: Callable[P, R]) -> Callable[P, R]:
+    """Decorates a function that all hosts call together, unless they give it a model that is on one host alone."""
+
+    @functools.wraps(fn)
+    def together(*args: P.args, **kwargs: P.kwargs) -> R:
+        if jax.process_count() > 1 and not jax.distributed.is_initialized():
+            raise UserError(
+                f"This job has {jax.process_count()} hosts, which have not been joined. Add --distributed or, in "
+                "Python, call jax.distributed.initialize() first."
+            )
+        use_compilation_cache()
+        meshes = [x.mesh for x in (*args, *kwargs.values()) if isinstance(x, Model)]
+        with in_lockstep(jax.process_count() > 1 and all(mesh.is_multi_process for mesh in meshes)):
+            return fn(*args, **kwargs)
+
+    return together
+
+
+def for_inference(fn: Callable[P, R]) -> Callable[P, R]:
+    """`on_all_hosts` for a function that samples or reads without training. It adds advice if memory runs out."""
+    return on_all_hosts(advising(lambda: _MEMORY_ADVICE)(fn))
+
+
+def check_arguments(kind: Kind, **values: Any) -> None:
+    """Raises unless each value is None or of this kind."""
+    for name, value in values.items():
+        if value is not None and not kind.accepts(value):
+            raise UserError(f"{name} must be {kind.expected}, not {value!r}.")
+
+
+def as_list(x: Any) -> list[Any]:
+    if x is None:
+        return []
+    return list(x) if isinstance(x, list | tuple) else [x]
+
+
+def read_prompts(data: Any, columns: Mapping[str, str] | None, chat: bool | None) -> Table:
+    """Reads a data set by its name, or a list of texts, of conversations or of rows."""
+    if not isinstance(data, str | os.PathLike):
+        data = [x if isinstance(x, Mapping) else {"prompt": x} for x in data]
+    return read_table(data, "prompts", columns, chat=chat, sampling=True)
 
 
 def as_model(
     model: ModelLike, like: Model | None = None, *, compute_dtype: str | None = None, max_length: int | None = None
 ) -> Model:
-    """Loads a model that is given by name: as `choose_devices` says, or on the mesh and in the dtype of `like`."""
+    """Loads a named model for inference, on the mesh and in the dtype of `like`, or else as suits the devices."""
     if isinstance(model, Model):
         return model
     if like is None:
-        mesh, compute_dtype = choose_devices(model, compute_dtype, max_length)
+        mesh, compute_dtype = _choose_mesh_and_dtype(model, compute_dtype, max_length)
     else:
         mesh, compute_dtype = like.mesh, like.decoder.dtype.name
     if on_cpu(mesh):
         return load_model(model, mesh=mesh, compute_dtype=compute_dtype)
-    abstract, folder = describe_model(model, mesh, compute_dtype), locate_model(model)
-    abstract = dataclasses.replace(with_heads(abstract, stored_heads(folder)), head_info=read_head_info(folder))
-    if (folder / ADAPTER_CONFIG).is_file():  # It is merged in float32.
-        return abstract.with_params(cast_matrices(load_weights(model, abstract), abstract.decoder.dtype))
-    return abstract.with_params(load_params(folder, abstract.decoder.config, rounded_shapes(abstract)))
+    abstract, folder = describe_model(model, mesh, compute_dtype), models.locate_model(model)
+    abstract = with_heads(abstract, models.stored_heads(folder))
+    abstract = dataclasses.replace(abstract, head_info=models.read_head_info(folder))
+    if (folder / models.ADAPTER_CONFIG).is_file():  # An adapter is merged in float32, and the sum is cast.
+        return abstract.with_params(models.cast_matrices(load_weights(model, abstract), abstract.decoder.dtype))
+    return abstract.with_params(models.load_params(folder, abstract.decoder.config, _inference_shapes(abstract)))
 
 
-def choose_devices(
+def _choose_mesh_and_dtype(
     path: str | os.PathLike[str], compute_dtype: str | None = None, max_length: int | None = None
 ) -> tuple[Mesh, str]:
     """The mesh, and the compute dtype: by default float32 on a CPU and bfloat16 elsewhere.
@@ -68,20 +142,141 @@ def choose_devices(
     if (memory := device_memory()) is None:
         return make_mesh(), compute_dtype or "float32"
     compute_dtype = compute_dtype or "bfloat16"
-    config = read_decoder_config(locate_model(path, weights=False))
+    config = models.read_decoder_config(models.locate_model(path, weights=False))
+    row_length = min(max_length or _DEFAULT_ROW_LENGTH, config.context_length)
 
-    def needs(mesh: Mesh) -> int:
+    def needed_bytes(mesh: Mesh) -> int:
         model = describe_model(path, mesh, compute_dtype, shapes_only=True)
-        row = min(max_length or _ROW, config.context_length)
-        return 2 * bytes_per_device(rounded_shapes(model)) + forward_bytes(model, row)
+        return 2 * bytes_per_device(_inference_shapes(model)) + forward_bytes(model, row_length)
 
     meshes = list(candidate_meshes(config, jax.devices()))
-    mesh = next((x for x in meshes if needs(x) <= usable_memory(memory)), meshes[-1])
+    mesh = next((x for x in meshes if needed_bytes(x) <= usable_memory(memory)), meshes[-1])
     say(f"Running {path} in {compute_dtype}, on the mesh {describe_mesh(mesh)}.")
     return mesh, compute_dtype
 
 
-def rounded_shapes(model: Model) -> Params:
+def _inference_shapes(model: Model) -> models.Params:
     """The abstract parameters with their matrices in the compute dtype, which changes no output."""
-    shapes = jax.eval_shape(lambda params: cast_matrices(params, model.decoder.dtype), model.params)
+    shapes = jax.eval_shape(lambda params: models.cast_matrices(params, model.decoder.dtype), model.params)
     return with_shardings(shapes, shardings_of(model.params))
+
+
+def restore_role(
+    folder: RunFolder, step: int | None, role: str, mesh: Mesh | None = None, compute_dtype: str = "float32"
+) -> Model:
+    """Loads a trained role from a checkpoint, by default the last. The base beneath an adapter stays abstract."""
+    record = folder.record()
+    heads = record["heads"]
+    if role not in heads:
+        raise UserError(f"The run in {folder.path} trained no role {role}. It has: {', '.join(heads)}.")
+    steps = complete_steps(folder.checkpoints)
+    if not steps:
+        raise UserError(f"The run in {folder.path} has no checkpoint yet.")
+    if step is not None and step not in steps:
+        raise UserError(f"{folder.path} has no checkpoint of step {step}. It has: {', '.join(map(str, steps))}.")
+    model = describe_model(folder.base_of(role), mesh or make_mesh(), compute_dtype)
+    if role == POLICY:
+        model = with_task(model, record["config"])
+    model = with_heads(model, heads[role])
+    if record.get("lora"):
+        model = as_recorded(model, record["lora"][role])
+    head_info = models.head_info_from_json(record.get("head_meanings", {}).get(role, {}))
+    model = dataclasses.replace(model, head_info=head_info)
+    with Checkpoints(folder.checkpoints) as checkpoints:
+        trained = checkpoints.restore_role(step or steps[-1], role, models.trainable_params(model.params))
+    return model.with_params(models.combine_params(model.params, trained))
+
+
+class PastRun:
+    """A run's work directory, as the source of `evaluate`'s defaults."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._folder = RunFolder(path)
+        self._record = self._folder.record()
+        self._stored = {key: self._with_revision(key, x) for key, x in flatten(self._record["config"]).items()}
+        self.config = make_config(self._stored)
+        if self.config.model.task:
+            raise UserError(f"The run in {path} trained a judge. Give {self._folder.model} as reward.model instead.")
+
+    def _with_revision(self, key: str, value: Any) -> Any:
+        """A config value, with the commit that the run read if it names a model or data set on the hub."""
+        commits, known = self._record.get("revisions", {}), find_key(key)
+        if known is None or not isinstance(value, str):
+            return value
+        if known.kind is MODEL and value in commits:
+            return f"{value.partition('@')[0]}@{commits[value]}"
+        if known.kind is DATA and value.startswith("hf:"):
+            spec, _, revision = value.partition("#")
+            commit = commits.get(models.dataset_key(re.split("[:@]", spec)[1], revision))
+            return f"{spec}#{commit}" if commit else value
+        return value
+
+    def decoding_options(self) -> dict[str, Any]:
+        """The options of the run's own evaluations, less the lengths of a run that sampled only for its report."""
+        config = self.config
+        temperature = config.temperature if config.eval.temperature is None else config.eval.temperature
+        options = {"temperature": temperature, "stop_ids": config.stop_ids}
+        if config.source == "data" and config.max_new_tokens == min(config.max_length // 2, SHOWN_TOKENS):
+            return options
+        return options | {"max_new_tokens": config.max_new_tokens, "max_length": config.max_length}
+
+    def reward_settings(self, with_env: bool) -> dict[str, Any]:
+        """The config values of the run's reward and, if asked, of its environment."""
+        sections = ("reward.", "env.", "history") if with_env else ("reward.",)
+        return {key: x for key, x in self._stored.items() if key.startswith(sections) and key not in TRAINING_ONLY_KEYS}
+
+    def model(self, step: int | None) -> Model:
+        """Loads the policy of a checkpoint, by default the last, or the final model if the checkpoints are gone."""
+        folder = self._folder
+        dtype = "float32" if jax.default_backend() == "cpu" else self.config.compute_dtype
+        if step is None and folder.model.is_dir() and not complete_steps(folder.checkpoints):
+            model = as_model(folder.model, compute_dtype=dtype)
+        else:
+            model = restore_role(folder, step, POLICY, *_choose_mesh_and_dtype(folder.base_of(POLICY), dtype))
+            if model.base:
+                shapes = models.base_params(_inference_shapes(model))
+                base = models.load_backbone(model.base.folder(), model.decoder.config, shapes)
+                model = model.with_params(models.combine_params(model.params, base))
+        model.tokenizer.date = datetime.date.fromisoformat(self._record["date"])
+        tokenizer = model.tokenizer.with_template_defaults(template_variables(self.config.data))
+        return dataclasses.replace(model, tokenizer=tokenizer)
+
+    def reference(self) -> str:
+        """The path of the weights with which the run's reference began."""
+        key = "roles.ref.path" if self._stored.get("roles.ref.path") else "model.path"
+        path, fingerprint = self._stored[key], self._record["weights"].get(key)
+        if fingerprint and models.fingerprint_weights(models.locate_model(path)) != fingerprint:
+            raise UserError(f"The weights at {path} are not those that the run began with. Give a reference.")
+        return str(path)
+
+    def check_unchanged(self, config: ConfigDict, given: Mapping[str, Any]) -> None:
+        """Refuses a function or reward model that `config` takes from the run, but that has changed since."""
+        fix = "Give the reward or the environment yourself, even under the same name."
+        for key, name in flatten(config).items():
+            if key in given or not key.startswith(("reward.", "env.")) or not name or name != self._stored.get(key):
+                continue
+            try:
+                fn = load_function(name, key) if key in self._record["code"] else None
+            except UserError as error:
+                raise UserError(f"The run's {key} cannot be loaded. {error} {fix}") from error
+            is_edited = fn is not None and edits(self._record, key, code_fingerprint(fn), source_digests(fn))
+            weights = self._record["weights"].get(key)
+            if is_edited or (weights and models.fingerprint_weights(models.locate_model(name)) not in (None, weights)):
+                raise UserError(f"The run's {key}, {name}, is not as it was in the run. {fix}")
+
+    def held_out_path(self) -> str | None:
+        """The path of the data that has the held-out rows, or None for an environment's own problems."""
+        path = self.config.eval.path or self.config.data.path
+        if path is None:
+            return None
+        if not self._record.get("held_out", {}).get("rows") or path == "rows given in Python":
+            raise UserError(f"The run in {self._folder.path} names no held-out rows in a file. Give the data.")
+        return str(path)
+
+    def held_out(self, table: Table) -> Table:
+        """Selects the rows that the run held out from the data at `held_out_path`."""
+        numbers = set(self._record["held_out"]["rows"])
+        rows = [row for row in table.rows if row.number in numbers]
+        if digest([[row.prompt, row.own_columns] for row in rows]) != self._record["held_out"]["digest"]:
+            raise UserError(f"The held-out rows of {table.name} are not as the run saw them. Give the data.")
+        return dataclasses.replace(table, rows=rows)

@@ -1,15 +1,18 @@
-"""Runs a rollout program without training."""
+"""Puts rows through a model without training it: `run` a rollout program, `play` an environment, `score` responses."""
 
+import asyncio
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
+from tqdm.auto import tqdm
 
-from jaxrl_lm.api._arguments import advising_on_memory, check, on_all_hosts
-from jaxrl_lm.api._decoding import read_prompts
-from jaxrl_lm.api._loading import ModelLike, as_model
+from jaxrl_lm import rollouts
+from jaxrl_lm.api._generate import BATCH_SIZE, DecodingOptions
+from jaxrl_lm.api._loading import ModelLike, as_model, check_arguments, for_inference, read_prompts
 from jaxrl_lm.config import (
     COUNT,
     FLAG,
@@ -20,23 +23,34 @@ from jaxrl_lm.config import (
     NOT_NEGATIVE,
     POSITIVE,
     flatten,
+    function_name,
     load_function,
     resolve,
 )
-from jaxrl_lm.data import Table, encode, resolve_chat
+from jaxrl_lm.data import Data, DataRow, Example, Table, encode, read_table, resolve_chat
+from jaxrl_lm.envs import EnvFactory
 from jaxrl_lm.errors import UserError, say
+from jaxrl_lm.files import as_path, write_atomically
+from jaxrl_lm.hosts import on_leader, own_share
 from jaxrl_lm.judges import Grader
 from jaxrl_lm.models import Text
-from jaxrl_lm.rollouts import RolloutInputs, RolloutSettings, Row, SampleDefaults, run_programs
-from jaxrl_lm.runtime import Model, check_context, check_stop_ids
+from jaxrl_lm.reports import score_page
+from jaxrl_lm.runtime import Model, check_context, check_same_tokens, check_stop_ids, read_groups
 from jaxrl_lm.signatures import split_signature
 from jaxrl_lm.training import POLICY, bind_program, build_graders, settle_reward
 
-_LEAST_SEQUENCES = 16  # A program may ask for more samples than `group_size` says.
+_Step = Callable[..., Awaitable[Any]]
+
+REFERENCE = "ref"
+_DEFAULT_MAX_LENGTH = 1024
+_MIN_SEQUENCES = 16  # A program may ask for more samples than `group_size` says.
+_SCORED_ROWS_PER_DEVICE = 32  # Between two updates of the progress bar.
 
 
 @dataclasses.dataclass(frozen=True)
-class _Options:
+class _RunOptions:
+    """The keyword arguments of `run` that are not its program's."""
+
     group_size: int = 1
     max_new_tokens: int = 64
     max_length: int | None = None
@@ -50,16 +64,15 @@ class _Options:
     state: dict[Any, Any] | None = None
 
     def __post_init__(self) -> None:
-        check(COUNT, **{x: getattr(self, x) for x in ("group_size", "max_new_tokens", "slots", "max_calls")})
-        check(LENGTH, max_length=self.max_length)
-        check(NOT_NEGATIVE, temperature=self.temperature)
-        check(POSITIVE, timeout=self.timeout)
-        check(IDS, stop_ids=self.stop_ids)
-        check(FLAG, chat=self.chat)
+        check_arguments(COUNT, **{x: getattr(self, x) for x in ("group_size", "max_new_tokens", "slots", "max_calls")})
+        check_arguments(LENGTH, max_length=self.max_length)
+        check_arguments(NOT_NEGATIVE, temperature=self.temperature)
+        check_arguments(POSITIVE, timeout=self.timeout)
+        check_arguments(IDS, stop_ids=self.stop_ids)
+        check_arguments(FLAG, chat=self.chat)
 
 
-@on_all_hosts
-@advising_on_memory
+@for_inference
 def run(
     program: str | Callable[..., Any],
     data: Sequence[Text | Mapping[str, Any]] | str | os.PathLike[str],
@@ -87,20 +100,24 @@ def run(
     Returns:
       What the program returned for each row or, if it takes `rows`, what it returned for them all.
     """
-    check(NATURAL, seed=seed)
-    _, own = split_signature(load_function(program, "program"), "program")
-    names = {field.name for field in dataclasses.fields(_Options)} - own.keys()
-    options = _Options(**{name: x for name, x in hyperparameters.items() if name in names})
+    check_arguments(NATURAL, seed=seed)
+    _, program_keywords = split_signature(load_function(program, "program"), "program")
+    names = {field.name for field in dataclasses.fields(_RunOptions)} - program_keywords.keys()
+    options = _RunOptions(**{name: x for name, x in hyperparameters.items() if name in names})
     bound = bind_program(program, {name: x for name, x in hyperparameters.items() if name not in names})
+    if POLICY in (roles or {}):
+        raise UserError("The role policy is the argument model. Give the others other names.")
     table = read_prompts(data, options.columns, options.chat)
-    models = _load_roles(as_model(model, max_length=options.max_length), roles or {})
-    policy = models[POLICY]
+    policy = as_model(model, max_length=options.max_length)
+    models = {POLICY: policy} | {name: as_model(x, like=policy) for name, x in (roles or {}).items()}
     resolve_chat(options.chat, [table], policy.tokenizer.has_template)
-    max_length = check_context(policy, options.max_length, default=max(1024, 2 * options.max_new_tokens))
-    rows, stop_ids = _encode_rows(table, policy, max_length, options), check_stop_ids(policy, options.stop_ids)
-    settings = RolloutSettings(
+    default = max(_DEFAULT_MAX_LENGTH, 2 * options.max_new_tokens)
+    max_length = episode_length(policy, options.max_length, options.max_new_tokens, default)
+    rows = _encode_rows(table, policy, max_length - options.max_new_tokens)
+    stop_ids = check_stop_ids(policy, options.stop_ids)
+    settings = rollouts.RolloutSettings(
         max_length=max_length,
-        sequences=max(len(rows) * options.group_size, _LEAST_SEQUENCES),
+        sequences=max(len(rows) * options.group_size, _MIN_SEQUENCES),
         slots=options.slots,
         stop_ids=stop_ids,
         temperature=options.temperature or 1.0,
@@ -108,37 +125,40 @@ def run(
         timeout=options.timeout,
         max_calls=options.max_calls,
     )
-    inputs = RolloutInputs(
+    inputs = rollouts.RolloutInputs(
         models=models,
         key=jax.random.key(seed),
-        defaults=SampleDefaults(POLICY, options.group_size, options.temperature, options.max_new_tokens),
+        defaults=rollouts.SampleDefaults(POLICY, options.group_size, options.temperature, options.max_new_tokens),
         grader=None if reward is None else _build_grader(reward, policy, stop_ids, table),
         state=options.state or {},
     )
-    results, state, _ = run_programs(bound, rows, settings, inputs, check=lambda result: result)
+    results, state, _ = rollouts.run_programs(bound, rows, settings, inputs, check=lambda result: result)
     if options.state is not None:
         options.state.clear()
         options.state.update(state)
     return results if bound.is_by_row else results[0]
 
 
-def _load_roles(policy: Model, roles: Mapping[str, ModelLike]) -> dict[str, Model]:
-    if POLICY in roles:
-        raise UserError("The role policy is the argument model. Give the others other names.")
-    return {POLICY: policy} | {name: as_model(x, like=policy) for name, x in roles.items()}
+def episode_length(model: Model, given: int | None, max_new_tokens: int, default: int = _DEFAULT_MAX_LENGTH) -> int:
+    """Returns `max_length`, as given or by default, if it fits the model and leaves room for a prompt."""
+    max_length = check_context(model, given, default=default)
+    if max_new_tokens >= max_length:
+        raise UserError(f"max_new_tokens={max_new_tokens} leaves no room for a prompt in max_length={max_length}.")
+    return max_length
 
 
-def _encode_rows(table: Table, policy: Model, max_length: int, options: _Options) -> list[Row]:
-    if options.max_new_tokens >= max_length:
-        raise UserError(
-            f"max_new_tokens={options.max_new_tokens} leaves no room for a prompt in max_length={max_length}."
-        )
-    examples = encode(table, policy.tokenizer, max_length - options.max_new_tokens, group_size=0)
+def program_row(row: DataRow, prompt_ids: Sequence[int] = ()) -> rollouts.Row:
+    """A row of a table, as rollout programs get it."""
+    return rollouts.Row(row.number, row.number - 1, row.prompt, row.columns, tuple(prompt_ids))
+
+
+def _encode_rows(table: Table, policy: Model, max_prompt_length: int) -> list[rollouts.Row]:
+    examples = encode(table, policy.tokenizer, max_prompt_length, group_size=0)
     if len(examples) < len(table.rows):  # The results would not line up with the rows.
         raise UserError(f"A prompt is too long. Raise max_length, or lower max_new_tokens. {table.summary()}")
     if table.truncated or table.dropped:
         say(table.summary())
-    return [Row(x.row.number, x.row.number - 1, x.row.prompt, x.row.columns, tuple(x.group.prompt)) for x in examples]
+    return [program_row(x.row, x.group.prompt) for x in examples]
 
 
 def _build_grader(reward: Any, policy: Model, stop_ids: tuple[int, ...], table: Table) -> Grader:
@@ -146,3 +166,226 @@ def _build_grader(reward: Any, policy: Model, stop_ids: tuple[int, ...], table: 
     config = resolve({"model.path": str(policy.folder), "data.path": table.name}, keys)
     settle_reward(config)
     return build_graders(config.reward, policy, stop_ids, [table])[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class RowRunner:
+    """Runs the rollouts of `play` and `evaluate`, with these models and decoding options."""
+
+    model: Model
+    decoding: DecodingOptions
+    grader: Grader | None = None
+    reference: Model | None = None
+
+    def run(self, rows: Sequence[rollouts.Row], max_length: int, sample: _Step, measure: _Step | None = None) -> Any:
+        """Returns for each row the result of `sample(row, lm)`, or of `measure(row, lm, result)` after it.
+
+        At most `batch_size` rows are in each of the two steps at once, and a row starts as soon as another has left.
+        """
+        decoding = self.decoding
+        size = decoding.prompts_at_once(self.model, len(rows))
+        sampling, measuring = asyncio.Semaphore(size), asyncio.Semaphore(decoding.batch_size or BATCH_SIZE)
+        progress = tqdm(total=len(own_share(len(rows))), unit="row", delay=5, leave=False, disable=None)
+
+        async def rollout(row: rollouts.Row, lm: rollouts.LM) -> Any:
+            async with sampling:
+                result = await sample(row, lm)
+            if measure:
+                async with measuring:
+                    result = await measure(row, lm, result)
+            progress.update()
+            return result
+
+        settings = rollouts.RolloutSettings(
+            max_length=max_length,
+            sequences=min(size, len(rows)) * decoding.samples,
+            stop_ids=check_stop_ids(self.model, decoding.stop_ids),
+            temperature=decoding.temperature or 1.0,
+            seed=decoding.seed,
+        )
+        with progress:
+            inputs = self._inputs(max_length)
+            return rollouts.run_programs(rollouts.Program(rollout), rows, settings, inputs, check=lambda x: x).results
+
+    def _inputs(self, max_length: int) -> rollouts.RolloutInputs:
+        decoding, models = self.decoding, {POLICY: self.model}
+        if self.reference:  # It reads the policy's tokens.
+            models[REFERENCE] = dataclasses.replace(self.reference, tokenizer=self.model.tokenizer)
+        defaults = rollouts.SampleDefaults(
+            n=decoding.samples,
+            temperature=decoding.temperature,
+            max_new_tokens=decoding.max_new_tokens,
+            top_k=decoding.top_k,
+            top_p=decoding.top_p,
+            guide=decoding.guide,
+            critic=tuple(decoding.load_critics(self.model, max_length)),
+            log=False,
+        )
+        grader = self.grader if self.grader and self.grader.functions else None
+        return rollouts.RolloutInputs(models, jax.random.key(decoding.seed), defaults, grader, held_out=True)
+
+
+@for_inference
+def play(
+    env: str | Callable[[], Any],
+    model: ModelLike,
+    problems: int | str | os.PathLike[str] | Sequence[Mapping[str, Any]] = 16,
+    *,
+    samples: int = 1,
+    max_turns: int = 10,
+    max_new_tokens: int = 64,
+    max_length: int | None = None,
+    history: int | None = None,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    stop_ids: Sequence[int] | None = None,
+    chat: bool = True,
+    seed: int = 0,
+    batch_size: int = 16,
+    timeout: float | None = 60.0,
+    guide: Callable[..., Any] | None = None,
+    critic: Any = None,
+) -> list[dict[str, Any]]:
+    """Lets a model play held-out problems of an environment.
+
+    Args:
+      env: a class or factory that takes no arguments, or its `FILE.py:NAME` or `module:NAME`.
+      model: a folder or hub name, which runs in float32 on a CPU and else in bfloat16, or a loaded model.
+      problems: how many; or rows, or their path, which become the `options` of `reset`. A problem's seed is its row's
+        `seed`, or else its place from 0.
+      samples: how many episodes each problem gets.
+      max_turns: where an episode is cut off.
+      max_new_tokens: where a turn is cut off.
+      max_length: the limit on a context with its turn, beyond which the oldest turns are left out; by default the
+        model's, up to 1024.
+      history: how many of the latest turns the model sees; by default all.
+      temperature, top_k, top_p, stop_ids, seed, guide, critic: how each turn is decoded, as in `generate`.
+      chat: use the model's chat template, if it has one.
+      batch_size: how many problems are played at once. It changes at most the rounding of `logp`.
+      timeout: the seconds that one call of an environment may take.
+
+    Returns:
+      For each problem, `prompt`, `prompt_ids` and, per sample: `messages` after the prompt, `responses` and `rewards`
+      by turn, `returns` (their sum), `token_ids` after the prompt, `turns` (each token's, or -1 for an observation),
+      `rewrites` (each place in `token_ids` at which the context was rebuilt, with that context),
+      the actions' `logp`, `terminated`, and the last step's `info`.
+    """
+    shared = samples, max_new_tokens, temperature, top_k, top_p, stop_ids, seed, batch_size, guide, critic
+    decoding = DecodingOptions(*shared, max_length=max_length)
+    decoding.check([])
+    check_arguments(COUNT, max_turns=max_turns, history=history)
+    check_arguments(POSITIVE, timeout=timeout)
+    check_arguments(FLAG, chat=chat)
+    if isinstance(problems, int):
+        check_arguments(COUNT, problems=problems)
+        problems = [{"seed": i} for i in range(problems)]
+    rows = [program_row(row) for row in read_table(problems, "problems", needs_prompt=False).rows]
+    factory = EnvFactory(load_function(env, "env"), function_name(env), timeout)
+    settings = rollouts.EnvSettings(factory, max_turns, history, chat)
+    policy = as_model(model)
+
+    async def sample(row: rollouts.Row, lm: rollouts.LM) -> dict[str, Any]:
+        return _play_record(await rollouts.play_group(row, lm, settings, held_out=True))
+
+    return RowRunner(policy, decoding).run(rows, episode_length(policy, max_length, max_new_tokens), sample)
+
+
+def _play_record(group: Sequence[rollouts.PlayedEpisode]) -> dict[str, Any]:
+    episodes = [x.episode for x in group]
+    trajectories = rollouts.as_trajectories(episodes).trajectories
+    rewards = [[turn.outcome.reward for turn in x.turns] for x in group]
+    return {
+        "prompt": episodes[0].prompt,
+        "messages": [x.messages for x in episodes],
+        "responses": [[turn.text for turn in x.turns] for x in group],
+        "rewards": rewards,
+        "returns": list(map(sum, rewards)),
+        "prompt_ids": episodes[0].prompt_ids,
+        "token_ids": [np.asarray(x.tokens).tolist() for x in trajectories],
+        "turns": [np.asarray(x.turns).tolist() for x in trajectories],
+        "rewrites": [[(place, np.asarray(context).tolist()) for place, context in x.rewrites] for x in trajectories],
+        "logp": [x.sampler_logp for x in episodes],
+        "terminated": [x.terminated for x in episodes],
+        "info": [x.turns[-1].outcome.info for x in group],
+    }
+
+
+@for_inference
+def score(
+    data: Data,
+    model: ModelLike,
+    reference: ModelLike | None = None,
+    *,
+    beta: float = 0.1,
+    max_length: int | None = None,
+    html: str | os.PathLike[str] | None = None,
+    columns: Mapping[str, str] | None = None,
+    chat: bool | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+) -> list[dict[str, Any]]:
+    """Computes the log-probability of each token of given responses and, against a reference, the token's credit.
+
+    Args:
+      data: a data set by its name, or a list of dictionaries, with prompts and responses.
+      model: a folder or hub name, which runs in float32 on a CPU and else in bfloat16, or a loaded model.
+      reference: the model to give credit against.
+      beta: scales the credit, which is `beta * (logp - ref_logp)`.
+      max_length: longer rows are truncated as in training. By default it is the context of the model, or of the
+        reference if that is shorter.
+      html: where to write a page with the coloured responses.
+      columns, chat, chat_template_kwargs: how the rows are read, as in `generate`.
+
+    Returns:
+      For each response its `row`, its index `response`, `prompt`, `prompt_ids`, `truncated`, and per action
+      `token_ids`, `tokens` and `logp`. With a reference there are also `ref_logp` and `credit`.
+    """
+    check_arguments(POSITIVE, beta=beta)
+    check_arguments(LENGTH, max_length=max_length)
+    table = read_table(data, columns=columns, chat=chat)
+    page = None if html is None else as_path(html)
+    if page and (page.is_dir() or os.path.realpath(page) == os.path.realpath(os.path.expanduser(table.name))):
+        raise UserError(f"The page cannot be written to {html}, which is a folder or the data. Name a new file.")
+    if not table.rows[0].responses:
+        raise UserError(f"{table.name} holds prompts only, so there is nothing to score. Add a completion to each row.")
+    policy = as_model(model, max_length=max_length)
+    models = {"logp": policy}
+    if reference is not None:
+        models["ref_logp"] = as_model(reference, like=policy)
+    shortest_context = min(x.decoder.config.context_length for x in models.values())
+    max_length = check_context(policy, max_length, default=shortest_context)
+    if reference is not None:
+        check_same_tokens(policy, models["ref_logp"], max_length, "The reference")
+    resolve_chat(chat, [table], policy.tokenizer.has_template)
+    examples = encode(table, policy.tokenizer.with_template_defaults(chat_template_kwargs), max_length)
+    say(table.summary())
+
+    scores: list[dict[str, Any]] = []
+    size = _SCORED_ROWS_PER_DEVICE * policy.mesh.size
+    for first in tqdm(range(0, len(examples), size), unit="batch", delay=5, leave=False):
+        scores += _score_batch(examples[first : first + size], models, beta)
+    if page:
+        on_leader(lambda: write_atomically(page, score_page(scores, None if reference is None else beta)))
+    return scores
+
+
+def _score_batch(examples: Sequence[Example], models: dict[str, Model], beta: float) -> Iterator[dict[str, Any]]:
+    """The records of `score`. `models` are keyed by the field that each fills."""
+    groups = [example.group for example in examples]
+    readings = {name: read_groups(model, [groups], ["logp"])[0] for name, model in models.items()}
+    for b, example in enumerate(examples):
+        for g, trajectory in enumerate(example.group.trajectories):
+            arrays = {name: reading[b][g]["logp"] for name, reading in readings.items()}
+            if "ref_logp" in arrays:
+                arrays["credit"] = beta * (arrays["logp"] - arrays["ref_logp"])
+            ids = trajectory.actions
+            yield {
+                "row": example.row.number,
+                "response": g,
+                "prompt": example.row.prompt,
+                "prompt_ids": list(example.group.prompt),
+                "token_ids": ids,
+                "tokens": models["logp"].tokenizer.pieces(ids),
+                **{name: x.tolist() for name, x in arrays.items()},
+                "truncated": example.truncated,
+            }

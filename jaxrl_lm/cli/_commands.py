@@ -1,20 +1,33 @@
-"""Each command calls the Python function of the same name. Results go to standard output, and all else to error."""
+"""What each command does: it calls the Python function of the same name, or the launcher, and prints the result.
+
+Results go to standard output, and all else to standard error. A command's docstring is its help, and `settings` are its
+keyed flags, such as `--config.KEY`. What needs JAX is imported in the functions, so that --help does not wait for it.
+"""
 
 import ctypes
+import dataclasses
+import functools
 import os
 import platform
 from collections.abc import Callable, Iterable, Mapping
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
 import jaxrl_lm
-from jaxrl_lm.errors import UserError, is_silent, say
+from jaxrl_lm import launch
+from jaxrl_lm.accelerators import parse_tpu
+from jaxrl_lm.errors import UserError, did_you_mean, is_silent, say
 from jaxrl_lm.files import as_path, to_json, unused_path
 
+_Settings = Mapping[str, str] | None
 
-def train(
-    recipe: str, workdir: str | None = None, settings: Mapping[str, str] | None = None, check_first: bool = False
-) -> None:
+# The classes in `jaxrl_lm.search`, by the values of --search and --guide.
+_SEARCHES = {"best_of_n": "BestOfN", "beam": "Beam", "value_beam": "ValueBeam", "mcts": "MCTS"}
+_GUIDES = {"vas": "VAS", "ilql": "ILQL", "grounded": "Grounded", "mixture": "Mixture", "deal": "DeAL", "rmod": "RMOD"}
+
+
+def train(recipe: str, workdir: str | None = None, settings: _Settings = None, check_first: bool = False) -> None:
     """Train a model, or resume the run in the work directory."""
     _keep_freed_memory()
     if check_first:
@@ -25,9 +38,7 @@ def train(
     say(f"Model:  {run.workdir / 'model'}\nReport: {run.workdir / 'report.html'}")
 
 
-def sweep(
-    recipes: list[str], workdir: str, over: Iterable[list[str]] = (), settings: Mapping[str, str] | None = None
-) -> None:
+def sweep(recipes: list[str], workdir: str, over: Iterable[list[str]] = (), settings: _Settings = None) -> None:
     """Train or resume a run for every combination of recipes and values, and compare them."""
     _keep_freed_memory()
     from jaxrl_lm.config import parse_value
@@ -38,7 +49,7 @@ def sweep(
     print(jaxrl_lm.sweep(recipes, workdir, grid, _overrides(settings)))
 
 
-def plan(recipe: str, as_json: bool = False, settings: Mapping[str, str] | None = None, **options: Any) -> None:
+def plan(recipe: str, as_json: bool = False, settings: _Settings = None, **options: Any) -> None:
     """Compile a run for a TPU or for GPUs, without them, and print whether it fits."""
     import jax
 
@@ -64,11 +75,11 @@ def _check_devices(as_json: bool, show: Callable[[str], None]) -> None:
         raise UserError(failures(result))
 
 
-def score(
-    data: str, model: str, compute_dtype: str | None = None, settings: Mapping[str, str] | None = None, **options: Any
-) -> None:
+def score(data: str, model: str, compute_dtype: str | None = None, settings: _Settings = None, **options: Any) -> None:
     """Print each response's per-token log-probabilities and credit."""
-    _print(jaxrl_lm.score(data, _model(model, compute_dtype), columns=_section(settings, "columns"), **options))
+    _print_json(
+        jaxrl_lm.score(data, _model_in_dtype(model, compute_dtype), columns=_section(settings, "columns"), **options)
+    )
 
 
 def generate(
@@ -76,7 +87,7 @@ def generate(
     file: str | None = None,
     prompt: list[str] | None = None,
     compute_dtype: str | None = None,
-    settings: Mapping[str, str] | None = None,
+    settings: _Settings = None,
     reward_model: str | None = None,
     reward_label: str | None = None,
     **options: Any,
@@ -89,15 +100,13 @@ def generate(
     options |= _search_and_guide(options, settings) | {"columns": _section(settings, "columns")}
     if reward_model:
         options["reward"] = [*options.get("reward", ()), jaxrl_lm.Classifier(reward_model, reward_label)]
-    _print(jaxrl_lm.generate(prompt or as_path(str(file), may_glob=True), _model(model, compute_dtype), **options))
+    _print_json(
+        jaxrl_lm.generate(prompt or as_path(str(file), may_glob=True), _model_in_dtype(model, compute_dtype), **options)
+    )
 
 
 def evaluate(
-    model: str | None = None,
-    compute_dtype: str | None = None,
-    settings: Mapping[str, str] | None = None,
-    out: str | None = None,
-    **options: Any,
+    model: str | None = None, compute_dtype: str | None = None, settings: _Settings = None, **options: Any
 ) -> None:
     """Print a model's reward, KL, length, pass@k, pass^k and maj@k with confidence intervals, and save every sample."""
     import jax
@@ -108,19 +117,21 @@ def evaluate(
         raise UserError("--compute-dtype goes with --model. For a run, add --model DIR/model.")
     for name in ("reward", "env"):
         section = {key: parse_value(f"{name}.{key}", text) for key, text in _section(settings, name).items()}
-        options[name] = section | ({"fn": options[name]} if name in options else {}) or None
+        if name in options:
+            section["fn"] = options[name]
+        options[name] = section or None
     options |= _search_and_guide(options, settings) | {"columns": _section(settings, "columns") or None}
-    path = out or unused_path(as_path(os.path.join(options.get("run", ""), "eval_samples.jsonl")))
-    result = jaxrl_lm.evaluate(model=model and _model(model, compute_dtype), out=path, **options)
-    _print({"metric": name, **x} for name, x in result.metrics.items())
+    path = options.pop("out", None) or unused_path(as_path(os.path.join(options.get("run", ""), "eval_samples.jsonl")))
+    result = jaxrl_lm.evaluate(model=model and _model_in_dtype(model, compute_dtype), out=path, **options)
+    _print_json({"metric": name, **x} for name, x in result.metrics.items())
     say(f"Samples: {path}")
 
 
-def inspect(data: str, settings: Mapping[str, str] | None = None) -> None:
+def inspect(data: str, settings: _Settings = None) -> None:
     """Print the rows of a data file as they are read."""
     from jaxrl_lm.api import inspected_rows
 
-    _print(inspected_rows(data, _section(settings, "columns")))
+    _print_json(inspected_rows(data, _section(settings, "columns")))
 
 
 def export(source: str, out: str, **options: Any) -> None:
@@ -139,7 +150,7 @@ def methods(name: str | None = None, form: str = "text") -> None:
 
     found = jaxrl_lm.methods(name)
     if form == "json":
-        _print(found)
+        _print_json(found)
     elif form == "bibtex":
         if name and not found[0]["bibtex"]:
             raise UserError(f"There is no checked entry for {name}. Its paper: {found[0]['paper'] or 'none'}.")
@@ -149,30 +160,108 @@ def methods(name: str | None = None, form: str = "text") -> None:
         print(methods_as_markdown(found) if form == "markdown" else methods_as_text(found), end="")
 
 
-def _section(settings: Mapping[str, str] | None, name: str) -> dict[str, str]:
+def launch_run(poll: float, yes: bool, dry_run: bool, settings: _Settings = None, **options: Any) -> None:
+    """Rent a TPU, set it up, train, follow the logs, start again after a preemption, and delete it."""
+    job = _from_options(launch.Job, options | {"settings": _section(settings, "config")})
+    target, spec, run_options = (_from_options(x, options) for x in (launch.Target, launch.TpuSpec, launch.RunOptions))
+    launch.run(job, target, spec, run_options, poll=poll, yes=yes, dry_run=dry_run)
+
+
+def launch_create(poll: float, yes: bool, dry_run: bool, **options: Any) -> None:
+    """Rent a TPU to keep for several runs."""
+    launch.create(_target(options), _from_options(launch.TpuSpec, options), poll=poll, yes=yes, dry_run=dry_run)
+
+
+def launch_logs(follow: bool, poll: float, dry_run: bool, **options: Any) -> None:
+    """Print the logs of all workers, and whether they are running."""
+    launch.logs(_target(options), follow=follow, poll=poll, dry_run=dry_run)
+
+
+def launch_stop(dry_run: bool, **options: Any) -> None:
+    """Have the run save and end. A TPU that `run` rented deletes itself 15 minutes later, unless it is used again."""
+    launch.stop(_target(options), dry_run=dry_run)
+
+
+def launch_delete(yes: bool, dry_run: bool, cluster: str | None = None, **options: Any) -> None:
+    """Delete a TPU or, with --cluster, a workload."""
+    if cluster is None:
+        launch.delete(_target(options), yes=yes, dry_run=dry_run)
+    else:
+        launch.delete_on_gke(_target(options), cluster, yes=yes, dry_run=dry_run)
+
+
+def launch_gke(
+    cluster: str, image: str, max_restarts: int, yes: bool, dry_run: bool, settings: _Settings = None, **options: Any
+) -> None:
+    """Build an image of the run, and queue it on a GKE cluster through xpk."""
+    job = _from_options(launch.Job, options | {"settings": _section(settings, "config")})
+    launch.run_on_gke(job, _target(options), cluster, image, max_restarts, yes=yes, dry_run=dry_run)
+
+
+def _target(options: Mapping[str, Any]) -> Any:
+    """The TPU or workload that a launch action names. Actions that train have taken `settings` out of the options."""
+    if "settings" in options:
+        raise UserError(f"--{next(iter(options['settings']))} goes with `launch run` or `launch gke`.")
+    return _from_options(launch.Target, options)
+
+
+def _from_options(cls: Any, options: Mapping[str, Any]) -> Any:
+    """Builds a dataclass from the options that are named like its fields."""
+    given = {field.name: options[field.name] for field in dataclasses.fields(cls) if field.name in options}
+    if "tpu" in given:
+        given["tpu"] = parse_tpu(given["tpu"])
+    return cls(**given)
+
+
+def _section(settings: _Settings, name: str) -> dict[str, str]:
+    """The texts of the flags `--NAME.KEY`, by key."""
     return {key.partition(".")[2]: text for key, text in (settings or {}).items() if key.startswith(f"{name}.")}
 
 
-def _overrides(settings: Mapping[str, str] | None) -> dict[str, Any]:
-    from jaxrl_lm.config import parse_value  # Imports JAX, which --help should not wait for.
+def _overrides(settings: _Settings) -> dict[str, Any]:
+    from jaxrl_lm.config import parse_value
 
     return {key: parse_value(key, text) for key, text in _section(settings, "config").items()}
 
 
-def _search_and_guide(options: Mapping[str, Any], settings: Mapping[str, str] | None) -> dict[str, Any]:
-    from jaxrl_lm.cli._decoding import build
-
-    return {kind: build(kind, options.get(kind), _section(settings, kind)) for kind in ("search", "guide")}
+def _search_and_guide(options: Mapping[str, Any], settings: _Settings) -> dict[str, Any]:
+    return {x: _build_search_or_guide(x, options.get(x), _section(settings, x)) for x in ("search", "guide")}
 
 
-def _model(name: str, compute_dtype: str | None) -> Any:
-    """In the default dtype, a name is loaded only after the data has been checked."""
+def _build_search_or_guide(kind: str, name: str | None, texts: Mapping[str, str]) -> Any:
+    """Builds one from its name and keyed flags. A guide may be the user's function, whose keywords are its keys."""
+    from jaxrl_lm.config import load_function, parse_value
+
+    choices = _SEARCHES if kind == "search" else _GUIDES
+    if name is None:
+        if texts:
+            raise UserError(f"--{kind}.{next(iter(texts))} needs --{kind}, which is one of: {', '.join(choices)}.")
+        return None
+    if name not in choices and not (kind == "guide" and ":" in name):
+        raise UserError(f"There is no {kind} {name!r}.{did_you_mean(name, choices)} Give one of: {', '.join(choices)}.")
+    target = getattr(jaxrl_lm.search, choices[name]) if name in choices else load_function(name, "--guide")
+    is_class = dataclasses.is_dataclass(target)
+    known = {key: p for key, p in signature(target).parameters.items() if is_class or p.kind is p.KEYWORD_ONLY}
+    if unknown := sorted(texts.keys() - known.keys()):
+        suggestion = did_you_mean(unknown[0], known)
+        raise UserError(f"{name} has no setting {unknown[0]}.{suggestion} It has: {', '.join(known) or 'none'}.")
+    if missing := [key for key, p in known.items() if p.default is p.empty and key not in texts]:
+        raise UserError(f"{name} needs --{kind}.{missing[0]}=...")
+    values = {}
+    for key, text in texts.items():
+        flag = "step_separator" if key == "separator" else f"--{kind}.{key}"  # That config key is text with escapes.
+        values[key] = load_function(text, flag) if key == "fn" else parse_value(flag, text)
+    return target(**values) if is_class else functools.partial(target, **values)
+
+
+def _model_in_dtype(name: str, compute_dtype: str | None) -> Any:
+    """Loads the model if a dtype is given. Otherwise the name is passed on, and loaded once the data is checked."""
     from jaxrl_lm.api import as_model, on_all_hosts
 
     return name if compute_dtype is None else on_all_hosts(as_model)(name, compute_dtype=compute_dtype)
 
 
-def _print(records: Iterable[Any]) -> None:
+def _print_json(records: Iterable[Any]) -> None:
     for record in records:
         _print_line(to_json(record))
 

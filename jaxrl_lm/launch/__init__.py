@@ -1,1 +1,37 @@
-"""Starts a run on Cloud TPUs, and keeps it going. docs/launch.md describes it."""
+"""Runs a training job on Cloud TPUs, and restarts it after a preemption. docs/launch.md describes it.
+
+    _actions      what each action of `jaxrl-lm launch` does, on TPU VMs and on GKE
+    _job          the job, and the local files and modules that it needs
+    _bundle       packs the job for the workers, with its requirements and settings
+    _preflight    checks the packed job in a new process, before anything is rented
+    _credentials  secrets for the workers, gcloud's ssh key, and the permissions of the TPU's service account
+    _gcloud       builds and runs gcloud's commands, and reads its listings
+    _supervisor   starts the job on the workers, follows it, and decides when to restart
+    scripts/      what runs on the workers
+
+Names are imported on first use: `_preflight` and `_credentials` also run by `python -m`, which warns of a module that
+its package has imported already, and fetching secrets should not load JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxrl_lm.launch._actions import RunOptions, create, delete, delete_on_gke, logs, run, run_on_gke, stop
+    from jaxrl_lm.launch._bundle import LIBTPU_INIT_ARGS
+    from jaxrl_lm.launch._gcloud import Target, TpuSpec
+    from jaxrl_lm.launch._job import Job
+
+_HOMES = {
+    "_actions": ("RunOptions", "create", "delete", "delete_on_gke", "logs", "run", "run_on_gke", "stop"),
+    "_bundle": ("LIBTPU_INIT_ARGS",),
+    "_gcloud": ("Target", "TpuSpec"),
+    "_job": ("Job",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

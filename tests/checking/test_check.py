@@ -132,7 +132,7 @@ def test_a_kernel_that_is_wrong_on_one_host_is_caught_and_avoided_on_all():
 
 def test_training_does_not_start_after_a_failed_check(monkeypatch, tmp_path, capsys):
     failed = {"ok": False, "comparisons": [{"name": "sampler: draws", "ok": False}]}
-    monkeypatch.setattr("jaxrl_lm.api._check.run_check", lambda: failed)
+    monkeypatch.setattr("jaxrl_lm.api._train.run_check", lambda: failed)
     monkeypatch.setattr("jaxrl_lm.checking.as_text", str)
     assert main(["train", "dpo", "--workdir", str(tmp_path / "run"), "--check-first"]) == 1
     assert checking.failures(failed) in capsys.readouterr().err and not (tmp_path / "run").exists()

@@ -7,7 +7,7 @@ import scipy.stats
 
 import jaxrl_lm
 from jaxrl_lm import UserError, search
-from jaxrl_lm.api._summary import mark_correct, summarize
+from jaxrl_lm.api._evaluate import _mark_correct, _summarize
 from jaxrl_lm.training import RunFolder
 from jaxrl_lm.training._identity import describe_run
 from tests import tiny
@@ -46,8 +46,8 @@ def test_metrics_by_hand():
     """Prompts weigh the same, and a sample without a reward counts only in `missing`, the length and `unparsed`."""
     prompts = [[(1, "a"), (1, "a"), (0, "b")], [(0, None), (1, "c"), (None, "d")], [(None, None)] * 3]
     groups = [[{"reward": r, "answer": a, "length": 2, "terminated": bool(a)} for r, a in x] for x in prompts]
-    mark_correct([x for group in groups for x in group], None)
-    metrics = summarize(groups, [1, 2, 3], 0.95)
+    _mark_correct([x for group in groups for x in group], None)
+    metrics = _summarize(groups, [1, 2, 3], 0.95, {})
     expected = {"reward": (7 / 12, 2), "length": (2, 3), "cut_off": (4 / 9, 3), "missing": (4 / 9, 3)}
     expected |= {"unparsed": (4 / 9, 3), "pass@1": (7 / 12, 2), "pass@2": (1, 2), "pass^2": (1 / 6, 2)}
     expected |= {"maj@2": (5 / 6, 2), "pass@3": (1, 1), "pass^3": (0, 1), "maj@3": (1, 1)}
@@ -55,7 +55,7 @@ def test_metrics_by_hand():
         name: pytest.approx(x) for name, x in expected.items()
     }
     assert metrics["pass@2"]["low"] == pytest.approx(0.025**0.5)
-    assert summarize(groups[2:], [1], 0.95)["reward"] == {"mean": None, "low": None, "high": None, "prompts": 0}
+    assert _summarize(groups[2:], [1], 0.95, {})["reward"] == {"mean": None, "low": None, "high": None, "prompts": 0}
 
 
 def test_scores_that_happen_to_lie_from_0_to_1_are_no_shares(llama, tmp_path):

@@ -9,7 +9,7 @@ import importlib
 import inspect
 
 import jaxrl_lm
-from jaxrl_lm.cli._parser import _OPEN, _build_parser
+from jaxrl_lm.cli import _KEYED_FLAGS, _build_parser
 from jaxrl_lm.config import KEYS
 from jaxrl_lm.recipes import _names
 
@@ -63,7 +63,7 @@ def lines():
             thing = getattr(module, name)
             yield from (_class if inspect.isclass(thing) else _function)(f"{path}.{name}", thing)
     yield from _command("jaxrl-lm", _build_parser())
-    yield from (f"jaxrl-lm {command} {prefix}KEY" for command, prefixes in _OPEN.items() for prefix in prefixes)
+    yield from (f"jaxrl-lm {command} {prefix}KEY" for command, prefixes in _KEYED_FLAGS.items() for prefix in prefixes)
     yield from (f"config {name}={key.default!r}" for name, key in sorted(KEYS.items()))
     yield from (f"recipe {name}" for name in _names())
 

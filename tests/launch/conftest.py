@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from jaxrl_lm.launch import _bundle, _ssh, _vms
+from jaxrl_lm.launch import _actions, _bundle, _credentials
 from tests.helpers import run
 from tests.launch.cloud import TOKEN, Cloud
 
@@ -16,10 +16,10 @@ def cloud(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "project")
     monkeypatch.setenv("PATH", f"{made.root / 'bin'}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("JAXRL_LM_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(_ssh.Path, "home", lambda: tmp_path)
+    monkeypatch.setattr(_credentials.Path, "home", lambda: tmp_path)
     monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
     (tmp_path / ".ssh").mkdir()
-    run(["ssh-keygen", "-t", "ed25519", "-N", "", "-f", _ssh.key_file()])
+    run(["ssh-keygen", "-t", "ed25519", "-N", "", "-f", _credentials.ssh_key_file()])
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     yield made
@@ -30,8 +30,10 @@ def cloud(tmp_path, monkeypatch):
 def quick(cloud, monkeypatch, tmp_path):
     """For jobs that never start Python: they need neither a check nor the package."""
     (tmp_path / "no-package").mkdir()
-    monkeypatch.setattr(_bundle, "rehearse", lambda *_, **__: {})
+    monkeypatch.setattr(_bundle, "run_preflight", lambda *_, **__: {})
     monkeypatch.setattr(_bundle, "requirements", lambda *_: ([], []))
     monkeypatch.setattr(_bundle, "_PACKAGE", tmp_path / "no-package")
-    monkeypatch.setattr(_vms, "Waits", functools.partial(_vms.Waits, stragglers=2, silence=30, capacity=0))
+    monkeypatch.setattr(
+        _actions, "Timeouts", functools.partial(_actions.Timeouts, stragglers=2, silence=30, capacity=0)
+    )
     return cloud

@@ -9,12 +9,11 @@ from jaxrl_lm import UserError, get_config
 from jaxrl_lm.accelerators import parse_tpu
 from jaxrl_lm.cli import main
 from jaxrl_lm.config import resolve
-from jaxrl_lm.launch import _bundle, _ssh
-from jaxrl_lm.launch._access import Needs, check_access
-from jaxrl_lm.launch._gcloud import Place, Rental
+from jaxrl_lm.launch import _bundle, _credentials
+from jaxrl_lm.launch._credentials import check_permissions
+from jaxrl_lm.launch._gcloud import Target, TpuSpec
 from jaxrl_lm.launch._job import Job
-from jaxrl_lm.launch._rehearsal import _remote_models
-from jaxrl_lm.launch._room import memory_for_weights
+from jaxrl_lm.launch._preflight import _remote_models, memory_for_weights
 from tests.helpers import run
 from tests.launch.cloud import ACCOUNT, RUN, iam, wait_until
 
@@ -39,23 +38,23 @@ def agent(monkeypatch, tmp_path):
 
 
 def test_an_agent_without_gclouds_key_is_noticed_before_renting(quick, agent, capfd):
-    assert main(TWO) == 1 and not quick.changes and f"ssh-add {_ssh.key_file()}" in capfd.readouterr().err
-    _ssh.check_key(hosts=1)  # gcloud asks the agent only for several.
-    run(["ssh-add", _ssh.key_file()])
-    _ssh.check_key(hosts=2)
-    _ssh.key_file().unlink()
+    assert main(TWO) == 1 and not quick.changes and f"ssh-add {_credentials.ssh_key_file()}" in capfd.readouterr().err
+    _credentials.check_ssh_key(hosts=1)  # gcloud asks the agent only for several.
+    run(["ssh-add", _credentials.ssh_key_file()])
+    _credentials.check_ssh_key(hosts=2)
+    _credentials.ssh_key_file().unlink()
     with pytest.raises(UserError, match="ssh-keygen -t rsa"):
-        _ssh.check_key(hosts=2)
+        _credentials.check_ssh_key(hosts=2)
 
 
 def test_a_key_that_would_ask_for_a_passphrase_is_refused_and_a_missing_one_is_made(cloud):
-    run(["ssh-keygen", "-p", "-P", "", "-N", "a passphrase", "-f", _ssh.key_file()])
+    run(["ssh-keygen", "-p", "-P", "", "-N", "a passphrase", "-f", _credentials.ssh_key_file()])
     with pytest.raises(UserError, match="passphrase"):
-        _ssh.check_key(hosts=1)
-    for file in _ssh.key_file().parent.iterdir():
+        _credentials.check_ssh_key(hosts=1)
+    for file in _credentials.ssh_key_file().parent.iterdir():
         file.unlink()
-    _ssh.make_key()
-    assert run(["ssh-keygen", "-y", "-P", "", "-f", _ssh.key_file()]).stdout.startswith("ssh-rsa")
+    _credentials.make_ssh_key()
+    assert run(["ssh-keygen", "-y", "-P", "", "-f", _credentials.ssh_key_file()]).stdout.startswith("ssh-rsa")
 
 
 ME = f"serviceAccount:{ACCOUNT}"
@@ -79,14 +78,16 @@ TPUS = {"roles/tpu.admin": ME}
 )
 def test_access_is_checked_as_the_tpus_account(cloud, project, bucket, outcome):
     cloud.answers(iam(project, bucket))
-    arguments = Place("pod", "us-east5-b"), Rental(parse_tpu("v5e-8")), Needs(["gs://bucket"], [], deletes_itself=True)
+    arguments = Target("pod", "us-east5-b"), TpuSpec(parse_tpu("v5e-8")), ["gs://bucket"], []
     if outcome == "granted":
-        assert check_access(*arguments) == []
+        assert check_permissions(*arguments, deletes_itself=True) == []
     elif outcome == "unknown":
-        assert check_access(*arguments) == [f"Not checked: whether {ACCOUNT} may write to gs://bucket."]
+        assert check_permissions(*arguments, deletes_itself=True) == [
+            f"Not checked: whether {ACCOUNT} may write to gs://bucket."
+        ]
     else:
         with pytest.raises(UserError, match=f"{ACCOUNT} {outcome}"):
-            check_access(*arguments)
+            check_permissions(*arguments, deletes_itself=True)
 
 
 def test_a_chosen_account_must_be_able_to_read_the_model_too(quick, capfd):
@@ -120,7 +121,7 @@ def test_every_model_that_is_downloaded_counts_once(tmp_path):
 
 
 def test_large_weights_are_downloaded_into_memory_or_refused_before_renting(quick, monkeypatch, capfd):
-    monkeypatch.setattr(_bundle, "rehearse", lambda *_, **__: {"a/70b": 131 * GIB})
+    monkeypatch.setattr(_bundle, "run_preflight", lambda *_, **__: {"a/70b": 131 * GIB})
     assert main([*RUN, "--tpu=v5e-1", "--yes"]) == 1 and not quick.calls
     assert "would download 131 GiB" in capfd.readouterr().err
     (quick.root / "worker-bin/df").write_text("#!/bin/sh\necho 192000000000")

@@ -8,8 +8,8 @@ import time
 import pytest
 
 from jaxrl_lm.cli import main
-from jaxrl_lm.launch import _shell, _supervisor, _vms
-from jaxrl_lm.launch._watchdog import Limits
+from jaxrl_lm.launch import _actions, _gcloud, _supervisor
+from jaxrl_lm.launch._supervisor import WatchdogTimeouts
 from tests.launch.cloud import RUN, TOKEN, WHERE, wait_until, write_script
 
 ONE, TWO = [*RUN, "--tpu=v5e-8", "--yes"], [*RUN, "--tpu=v4-16", "--yes"]
@@ -37,7 +37,7 @@ def looks(quick, monkeypatch):
         done
     """
     write_script(quick.root / "worker-bin/sleep", sleep)
-    monkeypatch.setattr(_vms, "Waits", functools.partial(_vms.Waits, watchdog=Limits(tick=300)))
+    monkeypatch.setattr(_actions, "Timeouts", functools.partial(_actions.Timeouts, watchdog=WatchdogTimeouts(tick=300)))
 
     def take(count):
         for _ in range(count):
@@ -64,7 +64,7 @@ def break_off(monkeypatch, command, when, error=Vanished):
     with monkeypatch.context() as patch:
         patch.setattr(_supervisor, "time", Clock)
         if error is Vanished:
-            patch.setattr(_vms, "_delete", lambda *_: False)
+            patch.setattr(_actions, "_try_delete", lambda *_: False)
             with pytest.raises(Vanished):
                 main(command)
         else:
@@ -90,7 +90,7 @@ def test_without_its_launcher_a_tpu_lasts_as_long_as_its_run(quick, looks, monke
 
 
 def test_a_run_that_fails_after_the_login_has_expired_leaves_its_log_and_no_tpu(quick, looks, monkeypatch, capfd):
-    monkeypatch.setattr(_vms, "Waits", functools.partial(_vms.Waits, silence=0))
+    monkeypatch.setattr(_actions, "Timeouts", functools.partial(_actions.Timeouts, silence=0))
     quick.trains(f'touch "$CLOUD/login-expired"; {UNTIL_GO}; echo "error: $HF_TOKEN was refused"; exit 1')
     assert main(ONE) == 1 and "Reauthentication failed" in capfd.readouterr().err and looks(5)
     (quick.root / "go").touch()
@@ -130,14 +130,14 @@ def test_a_setup_that_hangs_does_not_keep_the_tpu(quick, looks, monkeypatch, tmp
 
 @pytest.mark.verify
 def test_a_worker_that_hangs_after_the_run_has_finished_does_not_keep_the_tpu(quick, monkeypatch):
-    monkeypatch.setattr(_vms, "Waits", functools.partial(_vms.Waits, silence=1))
+    monkeypatch.setattr(_actions, "Timeouts", functools.partial(_actions.Timeouts, silence=1))
     quick.trains(f"if [[ $HOSTNAME == *-1 ]]; then {UNTIL_GO}; fi")
     assert main(TWO) == 0 and not quick.exists
 
 
 @pytest.mark.verify
 def test_a_launcher_that_is_busy_uploading_keeps_in_touch(quick, monkeypatch):
-    monkeypatch.setattr(_shell, "_MEANWHILE_SECONDS", 0.001)
+    monkeypatch.setattr(_gcloud, "_HEARTBEAT_SECONDS", 0.001)
     assert main(ONE) == 0
     upload = next(i for i, x in enumerate(quick.calls) if any(word.endswith("job.tar.gz") for word in x))
     assert any("--command=bash jaxrl-lm-worker.sh visit" in x for x in quick.calls[upload - 1 : upload + 2])
@@ -167,8 +167,8 @@ def test_ctrl_c_during_the_setup_deletes_the_tpu(quick, monkeypatch, tmp_path):
     ],
 )
 def test_a_tpu_on_which_nothing_could_start_is_deleted(quick, monkeypatch, capfd, event, silence, message):
-    limits = Limits(tick=0.5)
-    monkeypatch.setattr(_vms, "Waits", functools.partial(_vms.Waits, silence=silence, watchdog=limits))
+    limits = WatchdogTimeouts(tick=0.5)
+    monkeypatch.setattr(_actions, "Timeouts", functools.partial(_actions.Timeouts, silence=silence, watchdog=limits))
     quick.will(event, 99)
     assert main(TWO) == 1 and message in capfd.readouterr().err
     assert quick.changes == ["create", "delete"] and not quick.exists and not quick.starts
@@ -196,7 +196,7 @@ def test_a_tpu_that_takes_the_name_of_ours_is_left_alone(quick, monkeypatch, mom
         quick.gcloud("compute", "tpus", "tpu-vm", "create", "pod", "--accelerator-type=v5litepod-8")
 
     if moment == "before it is rented":
-        monkeypatch.setattr(_vms, "confirm", take_the_name)
+        monkeypatch.setattr(_actions, "_confirm", take_the_name)
     else:
         monkeypatch.setattr(_supervisor.Supervisor, "_upload", take_the_name)
     assert main(ONE) == 1 and json.loads((quick.root / "tpu.json").read_text())["labels"] == {} and not quick.starts

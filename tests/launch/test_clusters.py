@@ -12,7 +12,7 @@ import requests
 
 from jaxrl_lm import UserError
 from jaxrl_lm.cli import main
-from jaxrl_lm.launch._secrets import fetch
+from jaxrl_lm.launch._credentials import fetch_secret
 from tests.helpers import ROOT
 from tests.launch.cloud import GKE, TOKEN, WHERE, wait_until, write_script
 
@@ -79,7 +79,7 @@ def test_xpk_gets_only_plain_names_and_tpus_that_it_has(quick, option):
     ],
 )
 def test_a_container_ends_with_the_status_that_tells_xpk_whether_to_restart(quick, job, status):
-    quick.trains(f'if [[ $* == *_secrets* ]]; then exec cat "$CLOUD/secret"; fi; {job}')
+    quick.trains(f'if [[ $* == *_credentials* ]]; then exec cat "$CLOUD/secret"; fi; {job}')
     assert main([*GKE, "--yes"]) == 0
     name = next(x for x in quick.calls[-1] if x.startswith("--env=")).removeprefix("--env=").split("=")
     folder, environment = quick.root / "image/job", quick.login | dict([name])
@@ -101,9 +101,9 @@ def test_a_secret_is_fetched_or_the_missing_role_named():
     with http.server.HTTPServer(("127.0.0.1", 0), Manager) as server, requests.Session() as session:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         session.trust_env, service = False, f"http://127.0.0.1:{server.server_port}"
-        assert fetch("projects/lab/secrets/mine", session, service) == "export A=1"
+        assert fetch_secret("projects/lab/secrets/mine", session, service) == "export A=1"
         with pytest.raises(UserError, match="secretAccessor"):
-            fetch("projects/lab/secrets/other", session, service)
+            fetch_secret("projects/lab/secrets/other", session, service)
         server.shutdown()
 
 

@@ -1,4 +1,4 @@
-"""What travels to the workers, and what is found wrong before anything is rented."""
+"""What is copied to the workers, and what is found wrong before anything is rented."""
 
 import importlib.metadata
 import shutil
@@ -10,8 +10,8 @@ import pytest
 from jaxrl_lm import UserError
 from jaxrl_lm.cli import main
 from jaxrl_lm.launch import _bundle
-from jaxrl_lm.launch._requirements import requirements
-from jaxrl_lm.launch._travel import pack, place
+from jaxrl_lm.launch._bundle import requirements
+from jaxrl_lm.launch._job import build_manifest, worker_path
 from tests import tiny
 from tests.helpers import tiered
 from tests.launch.cloud import RUN
@@ -36,10 +36,13 @@ def write(files):
 def test_two_tools_from_one_file_outside_the_folder_get_its_new_path(cloud, tmp_path):
     write({(file := tmp_path / "outside/tools.py"): "def f(): ...\ndef g(): ..."})
     settings = {"model.path": "a/b", "env.fn": "jaxrl_lm.envs:Tools", "env.tools": f"{file}:f,{file}:g"}
-    assert pack("grpo", settings, [], None).settings["env.tools"] == f"{place(file)}:f,{place(file)}:g"
+    assert (
+        build_manifest("grpo", settings, [], None).settings["env.tools"]
+        == f"{worker_path(file)}:f,{worker_path(file)}:g"
+    )
 
 
-def test_files_travel_with_what_they_import_and_nothing_else(cloud, tmp_path, monkeypatch):
+def test_files_are_copied_with_what_they_import_and_nothing_else(cloud, tmp_path, monkeypatch):
     (outside := tmp_path / "outside").mkdir()
     monkeypatch.setattr(sys, "path", [str(tmp_path / "library"), *sys.path])
     write(
@@ -65,17 +68,17 @@ def test_files_travel_with_what_they_import_and_nothing_else(cloud, tmp_path, mo
     )
     settings = {"data.path": "../outside/*.jsonl", "model.path": str(Path.cwd() / "model"), "eval.path": "/nfs/x"}
     settings |= {"reward.fn": "my_rewards:score", "loss.words": "words.txt"}
-    luggage = pack("recipe.py", settings, ["prompts"], "/nfs")
+    manifest = build_manifest("recipe.py", settings, ["prompts"], "/nfs")
     there = Path("_outside", *tmp_path.parts[1:])
-    assert set(map(str, luggage.files)) == {
+    assert set(map(str, manifest.files)) == {
         *("recipe.py", "code/loss.py", "code/near_by.py", "my_rewards/__init__.py"),
         *("model/config.json", "words.txt", "prompts/x/system.txt"),
         *(f"{there}/outside/{x}.jsonl" for x in "ab"),
         *(f"{there}/library/labkit/{x}.py" for x in ("__init__", "words")),
     }
-    assert luggage.settings == settings | {"data.path": f"{there}/outside/*.jsonl", "model.path": "model"}
-    assert place(tmp_path / "library") in luggage.import_roots and Path("code") not in luggage.import_roots
-    assert luggage.libraries == ["pytest"]
+    assert manifest.settings == settings | {"data.path": f"{there}/outside/*.jsonl", "model.path": "model"}
+    assert worker_path(tmp_path / "library") in manifest.import_roots and Path("code") not in manifest.import_roots
+    assert manifest.libraries == ["pytest"]
 
 
 def test_the_workers_get_the_versions_that_are_installed_here():
@@ -89,7 +92,7 @@ def test_the_workers_get_the_versions_that_are_installed_here():
 
 
 def test_large_files_are_refused(quick, monkeypatch, capsys):
-    monkeypatch.setattr(_bundle, "_MOST_BYTES", 10)
+    monkeypatch.setattr(_bundle, "_MAX_BYTES", 10)
     write({"pairs.jsonl": "x" * 11})
     assert main([*RUN, "--tpu=v5e-8", "--dry-run", "--config.data.path=pairs.jsonl"]) == 1
     assert "pairs.jsonl. Put models and data of this size in a bucket" in capsys.readouterr().err

@@ -13,10 +13,10 @@ import pytest
 from jaxrl_lm import UserError
 from jaxrl_lm.accelerators import parse_tpu
 from jaxrl_lm.cli import main
-from jaxrl_lm.launch import _gke
-from jaxrl_lm.launch._gcloud import Place
+from jaxrl_lm.launch import _actions
+from jaxrl_lm.launch._credentials import NOT_IN_AGENT
+from jaxrl_lm.launch._gcloud import Target
 from jaxrl_lm.launch._job import Job
-from jaxrl_lm.launch._ssh import NOT_IN_AGENT
 from tests.helpers import run
 from tests.launch.cloud import ACCOUNT, GKE, RUN, WHERE, iam
 
@@ -154,8 +154,8 @@ print("[XPK] Workload List Output:", _render_workloads([_parse_workload_item(jso
 """
     item = {"metadata": {"ownerReferences": [{"name": "pod"}]}}
     item["status"] = {"conditions": [{"type": status, "status": "True", "message": "not Finished"}] if status else []}
-    monkeypatch.setattr(_gke, "capture", lambda _: offline(TOOLS / "xpk/bin/python", "-c", code, json.dumps(item)))
-    workload = _gke.Workload(Place("pod", "us-east5-b", "lab"), "c1")
+    monkeypatch.setattr(_actions, "capture", lambda _: offline(TOOLS / "xpk/bin/python", "-c", code, json.dumps(item)))
+    workload = _actions._Workload(Target("pod", "us-east5-b", "lab"), "c1")
     if ended:
         assert workload.has_ended()
     else:

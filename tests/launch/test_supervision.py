@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from jaxrl_lm.cli import main
-from jaxrl_lm.launch import _supervisor, _vms
+from jaxrl_lm.launch import _actions, _supervisor
 from jaxrl_lm.runtime import secret_for
 from tests.launch.cloud import RUN, TOKEN, WHERE, wait_until
 
@@ -115,7 +115,7 @@ def test_a_run_outlasts_a_bad_connection_and_a_repair(quick, capfd):
 
 @pytest.mark.verify
 def test_a_tpu_that_is_out_of_reach_is_left_running(quick, capfd, monkeypatch):
-    monkeypatch.setattr(_vms, "Waits", functools.partial(_vms.Waits, silence=2))
+    monkeypatch.setattr(_actions, "Timeouts", functools.partial(_actions.Timeouts, silence=2))
     quick.trains(f'echo 9999 >"$CLOUD/unreachable"; {UNTIL_TERM}')
     assert main(ONE) == 1 and quick.changes == ["create"]
     assert (

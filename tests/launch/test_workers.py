@@ -5,31 +5,42 @@ import subprocess
 import pytest
 
 from jaxrl_lm import UserError
-from jaxrl_lm.launch._gcloud import Place
-from jaxrl_lm.launch._verdict import Broken, Crashed, Stopped, Temporary, raise_for
-from jaxrl_lm.launch._workers import SCRIPTS, Report, Workers, parse_reports
+from jaxrl_lm.launch._bundle import SCRIPTS
+from jaxrl_lm.launch._gcloud import Target
+from jaxrl_lm.launch._supervisor import (
+    Crashed,
+    Interrupted,
+    Stopped,
+    TransientFailure,
+    WorkerReport,
+    Workers,
+    parse_reports,
+    raise_for_states,
+)
 
 
 @pytest.mark.parametrize(
-    ("states", "verdict"),
+    ("states", "expected"),
     [
         ("1 survivor 134 running", Crashed),
         ("2 2", Crashed),
         ("0 1", Crashed),
-        ("75 survivor 134", Temporary),
-        ("1 75", Temporary),
-        ("143 143", Broken),
-        ("143 1", Broken),  # Not every error that follows from a lost peer is recognised as such.
-        ("lost 1", Broken),
-        ("137 survivor 134", Broken),
-        ("survivor survivor", Broken),
+        ("75 survivor 134", TransientFailure),
+        ("1 75", TransientFailure),
+        ("143 143", Interrupted),
+        ("143 1", Interrupted),  # Not every error that follows from a lost peer is recognised as such.
+        ("lost 1", Interrupted),
+        ("137 survivor 134", Interrupted),
+        ("survivor survivor", Interrupted),
         ("stopped 134", Stopped),
     ],
 )
-def test_only_an_end_that_is_not_the_jobs_fault_leads_to_a_restart(states, verdict):
+def test_only_an_end_that_is_not_the_jobs_fault_leads_to_a_restart(states, expected):
     with pytest.raises(UserError) as error:
-        raise_for([Report(f"w-{i}", 2, "train", "d", x, 0, b"") for i, x in enumerate(states.split())], "train")
-    assert error.type is verdict
+        raise_for_states(
+            [WorkerReport(f"w-{i}", 2, "train", "d", x, 0, b"") for i, x in enumerate(states.split())], "train"
+        )
+    assert error.type is expected
 
 
 def test_a_log_is_printed_once_whatever_pieces_it_comes_in(tmp_path, monkeypatch, capsys):
@@ -38,7 +49,7 @@ def test_a_log_is_printed_once_whatever_pieces_it_comes_in(tmp_path, monkeypatch
     (attempt / "job").write_text("train digest\n")
     (tmp_path / "jaxrl-lm/current").write_text("2\n")
     environment = {"HOME": str(tmp_path), "HOSTNAME": "w-0", "PATH": "/usr/bin:/bin"}
-    workers = Workers(Place("pod", "us-east5-b"), [], ["password"])
+    workers = Workers(Target("pod", "us-east5-b"), [], ["password"])
     monkeypatch.chdir(tmp_path)
     # The lock, held around the report, makes the job look alive.
     script = ["flock", "jaxrl-lm/lock", "env", *map("=".join, environment.items()), "bash", SCRIPTS / "worker.sh"]

@@ -13,7 +13,7 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError, cli
-from jaxrl_lm.api._past_run import PastRun
+from jaxrl_lm.api._loading import PastRun
 from jaxrl_lm.models import _hub, _revisions
 from tests import tiny
 from tests.helpers import flat

@@ -407,7 +407,7 @@ def test_turns_beyond_the_limit_are_never_rendered(tokenizer_of, is_logged):
 def test_score_cuts_no_row_that_fits_the_context(tmp_path, monkeypatch):
     model = tiny.write_model(tmp_path, "llama", max_position_embeddings=8192)
     # Only the tokens are in question, so the model is not run.
-    monkeypatch.setattr("jaxrl_lm.api._score._score", lambda examples, *_: examples)
+    monkeypatch.setattr("jaxrl_lm.api._run._score_batch", lambda examples, *_: examples)
     fits, too_long = jaxrl_lm.score([{"prompt": "a", "completion": "b" * n} for n in (5000, 9000)], model)
     assert len(fits.group.trajectories[0].actions) == 5001 and not fits.truncated
     assert len(too_long.group.prompt) + len(too_long.group.trajectories[0].actions) == 8192

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import jaxrl_lm
 from jaxrl_lm.accelerators import parse_tpu
 from jaxrl_lm.cli import main
-from jaxrl_lm.launch._libtpu import LIBTPU_INIT_ARGS
+from jaxrl_lm.launch._bundle import LIBTPU_INIT_ARGS
 from jaxrl_lm.planning import _calls, _compiler, compile_call
 from jaxrl_lm.planning._calls import PlannedCall
 from jaxrl_lm.planning._compiler import bytes_asked_for, find_collectives

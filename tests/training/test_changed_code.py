@@ -13,7 +13,7 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm import UserError
 from jaxrl_lm.config import code_fingerprint, load_function, source_digests
-from jaxrl_lm.reports._groups import by_experiment
+from jaxrl_lm.reports import _group_by_experiment
 from jaxrl_lm.training import RunFolder
 from tests import tiny
 
@@ -173,7 +173,7 @@ def test_an_edited_import_is_refused_and_a_run_that_accepts_it_is_no_other_seed(
     jaxrl_lm.train("grpo", project / "edited", settings | {"allow_changed_code": True})
     for seed in (1, 2):
         jaxrl_lm.train("grpo", project / f"seed{seed}", settings | {"seed": seed})
-    groups = by_experiment([RunFolder(project / name) for name in ("edited", "seed1", "seed2")])
+    groups = _group_by_experiment([RunFolder(project / name) for name in ("edited", "seed1", "seed2")])
     assert [len(x.folders) for x in groups] == [1, 2]
 
     record = json.loads((project / "seed1/config.json").read_text())

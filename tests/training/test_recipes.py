@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxrl_lm
-from jaxrl_lm.api import _runs
+from jaxrl_lm.api import _train
 from tests import tiny
 from tests.helpers import flat, tiered, without_timing
 
@@ -69,7 +69,7 @@ def needs(recipe, teacher, swapped, critic):
 
 @pytest.fixture(autouse=True)
 def without_reports(monkeypatch):
-    monkeypatch.setattr(_runs, "report", lambda _: None)
+    monkeypatch.setattr(_train, "report", lambda _: None)
 
 
 @pytest.mark.parametrize("recipe", tiered(COMBINATIONS, slow=["ilql", "inpo"]))

@@ -16,7 +16,7 @@ if [[ -f $root/secrets ]]; then
   source "$root/secrets"
   rm "$root/secrets"
 elif [[ -n ${JAXRL_LM_SECRET:-} ]]; then
-  secrets=$(python -P -m jaxrl_lm.launch._secrets "$JAXRL_LM_SECRET")
+  secrets=$(python -P -m jaxrl_lm.launch._credentials "$JAXRL_LM_SECRET")
   eval "$secrets"
 fi
 if [[ -n $mounted && ! -d $mounted ]]; then

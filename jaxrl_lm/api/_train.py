@@ -1,0 +1,316 @@
+"""Training: one run, a sweep of runs, the export of a result, and the checks that are worth making first."""
+
+import collections
+import dataclasses
+import hashlib
+import itertools
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import jax
+from ml_collections import ConfigDict
+
+from jaxrl_lm import training
+from jaxrl_lm.accelerators import parse_gpu, parse_tpu
+from jaxrl_lm.api._loading import check_arguments, on_all_hosts, restore_role
+from jaxrl_lm.checking import run_check
+from jaxrl_lm.config import COUNT, KEYS, flatten, resolve
+from jaxrl_lm.data import Data, read_table
+from jaxrl_lm.errors import UserError, say, summarize
+from jaxrl_lm.files import as_path, check_bucket, is_remote, staged
+from jaxrl_lm.hosts import on_leader, on_leader_with
+from jaxrl_lm.models import BaseModel, find_lora, matches_base, save_adapter, save_merged
+from jaxrl_lm.planning import plan_on, resolve_without_data
+from jaxrl_lm.recipes import get_config
+from jaxrl_lm.reports import is_incidental, report
+from jaxrl_lm.runtime import Model
+from jaxrl_lm.training import POLICY, RunFolder, build_streams, read_records, stored_run, with_stored_defaults
+
+Recipe: TypeAlias = str | os.PathLike[str] | ConfigDict | Mapping[str, Any]
+
+_MAX_SWEEP_RUNS = 10_000
+_MAX_FOLDER_NAME = 200
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """What `train` returns.
+
+    Attributes:
+      workdir: the run's folder, which has `report.html` and the final model in `model/`.
+      model: the final policy, still on its devices.
+      metrics: a dictionary for each step, as in metrics.jsonl.
+      evaluations: a dictionary for each evaluation on held-out rows, as in evaluations.jsonl.
+      roles: the other trained models by role, such as the critic.
+    """
+
+    workdir: Path
+    model: Model = dataclasses.field(repr=False)
+    metrics: list[dict[str, Any]] = dataclasses.field(repr=False)
+    evaluations: list[dict[str, Any]] = dataclasses.field(repr=False)
+    roles: dict[str, Model] = dataclasses.field(repr=False)
+
+
+@on_all_hosts
+def train(recipe: Recipe, workdir: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Run:
+    """Trains a model, or resumes the run that `workdir` holds.
+
+    Args:
+      recipe: a recipe's name, such as `"dpo"`, a `.py` file with `get_config()`, or a config.
+      workdir: the folder for metrics, checkpoints, the report and the final model. It may be `gs://BUCKET/NAME`.
+      overrides: values by dotted config key, such as `{"model.path": "distilbert/distilgpt2", "data.path":
+        "pairs.jsonl", "loss.fn": my_loss}`.
+
+    Returns:
+      A `Run`, with the trained model and the metrics of every step.
+    """
+    settings, overrides = flatten(_as_config(recipe)), flatten(overrides or {})
+    folder = RunFolder(workdir)
+    if record := on_leader(lambda: stored_run(folder)):
+        settings, overrides = with_stored_defaults(record, settings, overrides)
+    config = resolve(settings, overrides, get_config)
+    models = training.run(config, folder, write_report=lambda: report(folder.path))
+    metrics, evaluations = on_leader(lambda: [read_records(folder.metrics), read_records(folder.evaluations)])
+    return Run(folder.path, models.pop(POLICY), metrics, evaluations, models)
+
+
+def _as_config(recipe: Recipe) -> ConfigDict | Mapping[str, Any]:
+    return get_config(recipe) if isinstance(recipe, str | os.PathLike) else recipe
+
+
+def sweep(
+    recipes: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Mapping[str, Recipe],
+    workdir: str | os.PathLike[str],
+    over: Mapping[str, Sequence[Any] | Mapping[str, Any]] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Path:
+    """Trains or resumes a run for every combination of recipes and config values, one after another.
+
+    A run that fails does not keep the others from running. Its error is raised at the end.
+
+    Args:
+      recipes: a recipe's name or file, a list of them, or recipes and configs by a name of your choice.
+      workdir: gets a work directory for each run, such as `dpo,loss.beta=0.1,seed=0`.
+      over: the values of each config key, such as `{"seed": range(3)}`. Values that are no number or text, such as
+        functions, go in a dictionary by a name of your choice.
+      overrides: what all runs have in common, as for `train`.
+
+    Returns:
+      The path of the page that compares the runs, for `show`.
+    """
+    if jax.process_count() > 1:
+        raise UserError("A sweep runs on one host. On several, give each run to train, and compare them with report.")
+    runs, folder = _sweep_runs(recipes, over or {}, flatten(overrides or {})), as_path(workdir)
+    if RunFolder(folder).is_run():
+        raise UserError(f"{folder} is the work directory of one run. Give the sweep a folder of its own.")
+    for name, (config, settings) in runs.items():  # A mistake in the last run should not wait for the others.
+        try:
+            build_streams(resolve(config, settings, get_config))
+        except UserError as error:
+            raise UserError(f"{name}: {error}") from error
+
+    failures = []
+    for number, (name, (config, settings)) in enumerate(runs.items(), 1):
+        say(f"Run {number} of {len(runs)}: {name}")
+        try:
+            train(config, folder / name, settings)
+        except Exception as error:  # Such as a batch size that does not fit in memory.
+            failures.append(f"{name}: {error if isinstance(error, UserError) else summarize(error)}")
+            say(failures[-1])
+    # A run that failed on its way still counts, or a mean would be of the survivors.
+    if begun := [folder / name for name in runs if RunFolder(folder / name).is_run()]:
+        page = report(begun, folder / "comparison.html")
+    if failures:
+        raise UserError("\n".join([f"{len(failures)} of {len(runs)} runs failed.", *failures]))
+    return page
+
+
+def _sweep_runs(recipes: Any, over: Mapping[str, Any], common: dict[str, Any]) -> dict[str, tuple[Any, dict[str, Any]]]:
+    """Each run's config and overrides by name. Seeds change slowest, so a stopped sweep has tried every setting."""
+    if both := sorted(over.keys() & common.keys()):
+        raise UserError(f"{', '.join(both)} is swept and also set for all runs. Remove one of the two.")
+    if key := next(filter(is_incidental, over), None):
+        raise UserError(f"{key} does not change a run's results, so runs that differ in it cannot be compared.")
+    if isinstance(recipes, ConfigDict):
+        raise UserError('Give the config a name, as in {"mine": config}.')
+    if not isinstance(recipes, Mapping):
+        listed = [recipes] if isinstance(recipes, str | os.PathLike) else list(recipes)
+        recipes = _by_label("The recipes", [(Path(x).stem, x) for x in listed])
+    # Each axis of the grid has its values by label. The recipes' axis has the empty key.
+    axes = {"": _by_label("The recipes", [(name, _as_config(x)) for name, x in recipes.items()])}
+    axes |= {key: _axis(key, over[key]) for key in sorted(over)}
+    loop_order = sorted(axes, key=lambda key: key != "seed")
+    name_order = sorted(over, key=lambda key: (key == "seed", key))
+    runs = {}
+    for count, combination in enumerate(itertools.product(*(axes[key] for key in loop_order))):
+        if count == _MAX_SWEEP_RUNS:
+            raise UserError(f"A sweep may have up to {_MAX_SWEEP_RUNS} runs.")
+        labels = dict(zip(loop_order, combination, strict=True))
+        values = {key: axes[key][label] for key, label in labels.items()}
+        name = ",".join([_slug(labels[""]), *(f"{_slug(key)}={_slug(labels[key])}" for key in name_order)])
+        if len(name) > _MAX_FOLDER_NAME:
+            raise UserError(f"The folder name {name} has more than {_MAX_FOLDER_NAME} characters. Sweep fewer keys.")
+        config = values.pop("")
+        runs[name] = config, common | values
+    return runs
+
+
+def _axis(key: str, given: Any) -> dict[str, Any]:
+    if isinstance(given, Mapping):
+        return _by_label(key, [(str(name), x) for name, x in given.items()])
+    if isinstance(given, str) or not hasattr(given, "__len__"):
+        raise UserError(f"To sweep {key}, give a list of values, not {given!r}.")
+    if len(given) > _MAX_SWEEP_RUNS:
+        raise UserError(f"A sweep may have up to {_MAX_SWEEP_RUNS} runs, and {key} has {len(given)} values.")
+    if any(" at 0x" in str(x) for x in given):  # A folder named after an address could not be found again.
+        raise UserError(f'The values of {key} need names. Give them as {{"name": value, ...}}.')
+    return _by_label(key, [(str(x), x) for x in given])
+
+
+def _by_label(what: str, items: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    if not items:
+        raise UserError(f"{what}: there is nothing to sweep. Give at least one value.")
+    counts = collections.Counter(label.lower() for label, _ in items)  # Some file systems ignore case.
+    if twice := [label for label, count in counts.items() if count > 1]:
+        raise UserError(f"{what}: {twice[0]} is given twice, so two runs would share a folder.")
+    return dict(items)
+
+
+def _slug(text: str) -> str:
+    """The text if it can be part of a folder's name, and otherwise its end with a hash of the whole."""
+    if re.fullmatch(r"(?!\.)[\w.+-]{1,48}", text, re.ASCII):
+        return text
+    end = re.sub(r"[^\w+-]+", "_", text, flags=re.ASCII)[-32:].strip("_")
+    return f"{end}-{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}"
+
+
+@on_all_hosts
+def export(
+    source: str | os.PathLike[str] | Model,
+    out: str | os.PathLike[str],
+    *,
+    step: int | None = None,
+    role: str = POLICY,
+    adapter: bool = False,
+    dtype: str = "float32",
+) -> Path:
+    """Writes a checkpoint or a loaded model as a Hugging Face folder, with any LoRA adapter merged in.
+
+    Args:
+      source: the work directory of a run, or a model.
+      out: a folder that is empty or does not exist yet.
+      step: which of the run's checkpoints; by default the last.
+      role: which of its trained roles.
+      adapter: write only the LoRA adapter and the heads, in PEFT's format.
+      dtype: of the weights: `float32`, `bfloat16`, `float16`, or `auto` for the one that the model's config names.
+
+    Returns:
+      The folder's absolute path.
+    """
+    check_arguments(KEYS["export_dtype"].kind, dtype=dtype)
+    if adapter and dtype != "float32":
+        raise UserError("An adapter is always float32. Leave out dtype, or export the merged model.")
+    target = as_path(out) if is_remote(out) else as_path(out).resolve()
+    on_leader(lambda: _check_is_new(target))
+    if not isinstance(source, Model):
+        model = restore_role(RunFolder(source), step, role)
+        base = model.base
+    elif step is None and role == POLICY:
+        model, base = source, _unchanged_base(source)
+    else:
+        raise UserError("step and role choose from a checkpoint, so the source must be a work directory.")
+    if adapter:
+        on_leader_with(model.params, lambda params: _write_adapter(target, model.with_params(params), base))
+    else:
+        save_merged(target, model.folder, model.decoder.config, model.params, base, model.head_info, dtype)
+    return target
+
+
+def _check_is_new(target: Path) -> None:
+    check_bucket(target)
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} exists and is not an empty folder. Export to a new one.")
+
+
+def _unchanged_base(model: Model) -> BaseModel | None:
+    """The base model beneath a user's adapter, unless they have changed more than the adapter."""
+    if not (model.base and find_lora(model.params)):
+        return None
+    config, base = model.decoder.config, model.base
+    return base if on_leader_with(model.params, lambda params: matches_base(config, params, base)) else None
+
+
+def _write_adapter(target: Path, model: Model, base: BaseModel | None) -> None:
+    if not base:
+        raise UserError(
+            "There is no adapter to export: that takes a run with lora.rank, or its model with the base unchanged. "
+            "Export the whole model instead."
+        )
+    with staged(target) as folder:
+        save_adapter(folder, model.folder, model.decoder.config, model.params, base, model.head_info)
+
+
+def inspect(data: Data, *, columns: Mapping[str, str] | None = None) -> list[dict[str, Any]]:
+    """Reads data as training would, and prints the layout that it found and the counts of rows to standard error.
+
+    Args:
+      data: a file, a glob, `hf:NAME`, `tfds:NAME`, or a list of dictionaries.
+      columns: the data's own name for each column that it calls otherwise, as in `{"prompt": "query"}`.
+
+    Returns:
+      For each usable row, `prompt`, `responses` (best first) and its other columns.
+    """
+    return list(inspected_rows(data, columns))
+
+
+def inspected_rows(data: Data, columns: Mapping[str, str] | None) -> Iterator[dict[str, Any]]:
+    """The rows of `inspect` one at a time, so that a large file is never in memory. All are checked first."""
+    table = read_table(data, columns=columns, stream=None)
+    table.drop_identical(keep_tied=True)
+    say(table.summary())
+    return table.as_records()
+
+
+def plan(
+    recipe: Recipe,
+    tpu: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    gpu: str | None = None,
+    slices: int = 1,
+) -> dict[str, Any]:
+    """Compiles a run for a TPU or for GPUs from shapes alone, to tell whether it fits before they are rented.
+
+    Args:
+      recipe: as for `train`. Each model's folder need hold only its config.json, and no data is read.
+      tpu: one slice, such as `v5e-256`.
+      overrides: values by dotted config key. What they leave open is chosen as `train` chooses it.
+      gpu: in place of `tpu`, a model and a count, such as `h100-8`.
+      slices: how many slices of the TPU the run spans.
+
+    Returns:
+      What `jaxrl-lm plan --json` prints, such as `fits` and the `mesh`. docs/planning.md explains each field.
+    """
+    if (tpu is None) == (gpu is None):
+        raise UserError("Give either tpu, such as v5e-8, or gpu, such as h100-8.")
+    machine = parse_gpu(str(gpu)) if tpu is None else parse_tpu(tpu)
+    if gpu and slices != 1:
+        raise UserError("slices is for TPUs. For several nodes, count all their GPUs, as in h100-64.")
+    if not COUNT.accepts(slices):
+        raise UserError(f"slices must be {COUNT.expected}, not {slices!r}.")
+    return plan_on(resolve_without_data(_as_config(recipe), flatten(overrides or {})), machine, slices)
+
+
+@on_all_hosts
+def check_devices() -> dict[str, Any]:
+    """Tests and times all devices on a model with random weights. It needs no download and no data.
+
+    Each attention kernel, the sampler and a gradient are compared with the plain path in float32.
+
+    Returns:
+      What `jaxrl-lm check --json` prints. A failed comparison raises nothing, and makes `ok` false.
+    """
+    return run_check()
