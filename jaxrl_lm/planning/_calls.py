@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxrl_lm.config import MODEL_OPTIONS, REQUIRED, flatten, make_config, resolve, sections
+from jaxrl_lm.config import MODEL_OPTIONS, REQUIRED, flatten, make_config, resolve, section_name, sections, updated
 from jaxrl_lm.data import DataRow, Example, Order, Table
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models import Params, Scoring, trainable_params
@@ -405,9 +405,9 @@ def _plan_from_shapes(config: ConfigDict, devices: Sequence[Any], memory: int | 
     config = make_config(flatten(config))
     streams = settle_streams(config)
     fit = choose_fit(config, streams, devices, memory, slices=slices)
-    _replace_rewards(config, streams)
+    config = updated(config, _reward_stand_ins(config, streams))
     policy = describe_policy(config, fit.mesh, shapes_only=True)
-    config.group_size = config.group_size or (1 if "data_label" in streams.names else 2)
+    config = updated(config, {"group_size": config.group_size or (1 if "data_label" in streams.names else 2)})
     with contextlib.suppress(UserError):  # Only the data says whether a column has a number for each response.
         return complete_plan(config, policy, streams, _longest_rows(config, streams, ()), fit)
     return complete_plan(config, policy, streams, _longest_rows(config, streams, (config.group_size,)), fit)
@@ -417,20 +417,21 @@ def _unscored(completions: list[Any]) -> list[None]:
     return [None] * len(completions)
 
 
-def _replace_rewards(config: ConfigDict, streams: Streams) -> None:
-    """Replaces the rewards by stand-ins. A function may need files or a server, and a model its weights."""
+def _reward_stand_ins(config: ConfigDict, streams: Streams) -> dict[str, Any]:
+    """Settings that replace the rewards, as a function may need files or a server, and a model its weights."""
     found, wanted = sections(config.reward), streams.from_source
+    values: dict[str, Any] = {}
     for term, settings in found.items():
-        section = config.reward.terms[term] if term else config.reward
-        compares = "pairwise" in settings
-        compares = compares or ("model" in settings and use_of_model(term, settings) == Scoring.PREFERENCE)
+        section = section_name(term)
         for key in settings.keys() - {"weight"}:
-            section[key] = MODEL_OPTIONS[key].default if key in MODEL_OPTIONS else None
-        section["pairwise" if compares else "fn"] = _unscored
+            values[f"{section}.{key}"] = MODEL_OPTIONS[key].default if key in MODEL_OPTIONS else None
+        is_judge = "model" in settings and use_of_model(term, settings) == Scoring.PREFERENCE
+        values[f"{section}.pairwise" if is_judge or "pairwise" in settings else f"{section}.fn"] = _unscored
     if not (found or config.source == "data" or config.env.fn) and {"reward", "ref_rewards", "segment_value"} & wanted:
-        config.reward.fn = _unscored
+        values["reward.fn"] = _unscored
     if config.reward.answer is not None or "answer" in wanted:
-        config.reward.answer = str.strip
+        values["reward.answer"] = str.strip
+    return values
 
 
 def _longest_rows(config: ConfigDict, streams: Streams, column_shape: tuple[int, ...]) -> Dataset:

@@ -50,6 +50,9 @@ def make_mesh(data: int = 1, fsdp: int = -1, tensor: int = 1, *, devices: Sequen
       fsdp: splits the batch, the weights and the optimiser's state.
       tensor: splits attention heads, MLP features and the vocabulary.
       devices: the JAX devices to use.
+
+    Returns:
+      The mesh, for `load_model`.
     """
     devices = jax.devices() if devices is None else devices
     sizes = [data, fsdp, tensor]

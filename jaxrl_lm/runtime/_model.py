@@ -129,10 +129,19 @@ class Model:
         length: int | None = None,
         max_actions: int | None = None,
     ) -> Batch:
-        """Packs B prompts, each with a list of up to G responses, into one batch on the mesh. Nothing is truncated.
+        """Packs prompts with their responses into one batch on the mesh. Nothing is truncated.
 
-        Each is text, a list of messages, or token ids in a list or an array, without padding. Give `rows`, the row
-        `length` and `max_actions` (T) to fix the batch's shapes, so that a jitted function of it is compiled once.
+        Give `rows`, `length` and `max_actions` to fix the batch's shapes, so that a function of it compiles once.
+
+        Args:
+          prompts: B prompts. Each is text, a list of messages, or token ids in a list or an array, without padding.
+          responses: for each prompt, a list of up to G responses in any of those forms.
+          rows: the number of packed rows.
+          length: the number of tokens in a row.
+          max_actions: T, the most actions in a response.
+
+        Returns:
+          The batch, for `readouts`.
         """
         prompts, responses = _as_lists(prompts), _as_lists(responses)
         are_paired = isinstance(prompts, list) and isinstance(responses, list) and 0 < len(prompts) == len(responses)
