@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import jaxrl_lm
 from jaxrl_lm.cli import main
 from jaxrl_lm.search import VAS, BestOfN
 from tests import tiny
-from tests.helpers import flags, records, vowels
+from tests.helpers import flags, records, run, vowels
 from tests.judges.bench import write_classifier
 
 ROWS = tiny.PAIRS[:2]
@@ -100,3 +101,8 @@ def test_the_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     assert capsys.readouterr().out.strip() == importlib.metadata.version("jaxrl-lm")
+
+
+def test_the_help_does_not_wait_for_jax():
+    code = "import sys; sys.modules['jax'] = None; from jaxrl_lm.cli import main; main(['launch', 'run', '--help'])"
+    assert "--max-restarts" in run([sys.executable, "-c", code]).stdout

@@ -16,6 +16,14 @@ DATA = ["--config.model.path=gs://bucket/model", "--config.data.path=gs://bucket
 RUN = ["launch", "run", "dpo", *WHERE, "--workdir=gs://bucket/run", "--poll=0.05", *DATA]
 GKE = ["launch", "gke", "dpo", *WHERE, "--project=lab", "--cluster=c1", "--image=registry.test/lab/job", *DATA]
 GKE += ["--workdir=gs://bucket/run", "--tpu=v6e-16"]
+RECIPE = """
+import jaxrl_lm
+
+def get_config():
+    config = jaxrl_lm.get_config("dpo")
+    config.loss.fn, config.loss.beta = {fn}, 0.5
+    return config
+"""
 
 
 def iam(project, bucket):
@@ -37,6 +45,12 @@ def iam(project, bucket):
     if bucket is not None:
         answers["storage buckets get-iam-policy gs://bucket"] = policy(bucket)
     return answers
+
+
+def write_files(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
 
 
 def write_script(path, text):

@@ -1,18 +1,12 @@
 """GKE and Slurm: the commands that are given, and the scripts that run there."""
 
-import base64
-import http.server
 import json
 import shlex
 import subprocess
-import threading
 
 import pytest
-import requests
 
-from jaxrl_lm import UserError
 from jaxrl_lm.cli import main
-from jaxrl_lm.launch._credentials import fetch_secret
 from tests.helpers import ROOT
 from tests.launch.cloud import GKE, TOKEN, WHERE, wait_until, write_script
 
@@ -89,22 +83,6 @@ def test_a_container_ends_with_the_status_that_tells_xpk_whether_to_restart(quic
             wait_until((quick.root / "began").exists)
             container.terminate()
         assert container.wait(30) == status
-
-
-def test_a_secret_is_fetched_or_the_missing_role_named():
-    class Manager(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(200 if self.path == "/projects/lab/secrets/mine/versions/latest:access" else 403)
-            self.end_headers()
-            self.wfile.write(json.dumps({"payload": {"data": base64.b64encode(b"export A=1").decode()}}).encode())
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Manager) as server, requests.Session() as session:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        session.trust_env, service = False, f"http://127.0.0.1:{server.server_port}"
-        assert fetch_secret("projects/lab/secrets/mine", session, service) == "export A=1"
-        with pytest.raises(UserError, match="secretAccessor"):
-            fetch_secret("projects/lab/secrets/other", session, service)
-        server.shutdown()
 
 
 @pytest.mark.parametrize(

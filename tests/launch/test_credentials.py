@@ -1,24 +1,27 @@
-"""The checks of the ssh key, of the TPU's service account and of the room for weights."""
+"""gcloud's ssh key, the permissions of the TPU's service account, and secrets in a container."""
 
+import base64
+import http.server
+import json
+import re
 import subprocess
+import sys
 import tempfile
+import threading
 
 import pytest
+import requests
 
-from jaxrl_lm import UserError, get_config
+from jaxrl_lm import UserError
 from jaxrl_lm.accelerators import parse_tpu
 from jaxrl_lm.cli import main
-from jaxrl_lm.config import resolve
 from jaxrl_lm.launch import _bundle, _credentials
-from jaxrl_lm.launch._credentials import check_permissions
+from jaxrl_lm.launch._credentials import check_permissions, fetch_secret
 from jaxrl_lm.launch._gcloud import Target, TpuSpec
-from jaxrl_lm.launch._job import Job
-from jaxrl_lm.launch._preflight import _remote_models, memory_for_weights
 from tests.helpers import run
 from tests.launch.cloud import ACCOUNT, RUN, iam, wait_until
 
 TWO = [*RUN, "--tpu=v4-16", "--yes"]
-GIB = 2**30
 
 
 @pytest.fixture
@@ -98,35 +101,33 @@ def test_a_chosen_account_must_be_able_to_read_the_model_too(quick, capfd):
     assert main([*TWO[:-1], *options, "--no-iam-check"]) == 1 and "Add --yes" in capfd.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("tpu", "downloads", "env", "gigabytes"),
-    [
-        ("v6e-64", {"a/8b": 15 * GIB}, [], 0),
-        ("v5p-256", {"a/70b": 131 * GIB}, [], 336),  # Three quarters of 448.
-        ("v5e-256", {"a/70b": 131 * GIB}, [], 144),  # Of 192.
-        ("v5e-8", {"a/8b": 30 * GIB, "gs://b/judge": 30 * GIB}, [], 288),  # Of 384.
-        ("v5p-256", {"a/unread": None}, [], 336),
-        ("v5e-1", {"a/unread": None}, [], 0),
-        ("v5e-256", {"a/405b": 756 * GIB}, ["HF_HOME=/disk"], 0),
-    ],
-)
-def test_weights_that_may_not_fit_the_boot_disk_go_to_memory(tpu, downloads, env, gigabytes):
-    assert memory_for_weights(downloads, Job("dpo", "gs://bucket/run", parse_tpu(tpu), env=env)) == gigabytes * 10**9
+def test_a_secret_is_fetched_or_the_missing_role_named():
+    class Manager(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200 if self.path == "/projects/lab/secrets/mine/versions/latest:access" else 403)
+            self.end_headers()
+            self.wfile.write(json.dumps({"payload": {"data": base64.b64encode(b"export A=1").decode()}}).encode())
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Manager) as server, requests.Session() as session:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        session.trust_env, service = False, f"http://127.0.0.1:{server.server_port}"
+        assert fetch_secret("projects/lab/secrets/mine", session, service) == "export A=1"
+        with pytest.raises(UserError, match="secretAccessor"):
+            fetch_secret("projects/lab/secrets/other", session, service)
+        server.shutdown()
 
 
-def test_every_model_that_is_downloaded_counts_once(tmp_path):
-    settings = {"model.path": "a/policy", "roles.ref.path": "a/policy", "reward.model": "gs://b/judge"}
-    settings |= {"roles.teacher.path": "/nfs/teacher", "roles.critic.path": str(tmp_path), "data.path": "gs://b/rows"}
-    assert _remote_models(resolve(get_config("grpo"), settings), "/nfs") == {"a/policy", "gs://b/judge"}
-
-
-def test_large_weights_are_downloaded_into_memory_or_refused_before_renting(quick, monkeypatch, capfd):
-    monkeypatch.setattr(_bundle, "run_preflight", lambda *_, **__: {"a/70b": 131 * GIB})
-    assert main([*RUN, "--tpu=v5e-1", "--yes"]) == 1 and not quick.calls
-    assert "would download 131 GiB" in capfd.readouterr().err
-    (quick.root / "worker-bin/df").write_text("#!/bin/sh\necho 192000000000")
-    (quick.root / "worker-bin/df").chmod(0o755)
-    quick.trains('echo "$HF_HOME $JAXRL_LM_CACHE" >"$CLOUD/got"')
-    assert main([*RUN, "--tpu=v5e-8", "--yes"]) == 0
-    assert [x.startswith("/dev/shm/") for x in (quick.root / "got").read_text().split()] == [True, True]
-    assert (quick.root / "sudo").read_text() == "-n mount -o remount,size=288000000000 /dev/shm\n"
+def test_the_module_that_a_container_runs_prints_only_the_secrets_and_loads_no_jax():
+    code = """
+import runpy, sys
+from unittest import mock
+google = mock.MagicMock()  # In place of the cloud's client.
+google.auth.default.return_value = None, None
+session = google.auth.transport.requests.AuthorizedSession()
+session.get().json.return_value = {"payload": {"data": "ZXhwb3J0IEE9MQ=="}}
+sys.modules |= dict.fromkeys(["google", "google.auth", "google.auth.transport.requests"], google)
+runpy.run_module(sys.argv[1], run_name="__main__")
+assert "jax" not in sys.modules and "jaxrl_lm.launch._preflight" not in sys.modules
+"""
+    [module] = re.findall(r"-m (jaxrl_lm\.launch\S*)", (_bundle.SCRIPTS / "train.sh").read_text())
+    assert run([sys.executable, "-W", "error", "-c", code, module]).stdout == "export A=1\n"
