@@ -127,19 +127,31 @@ def store_state(state: Mapping[Any, Any]) -> dict[str, str]:
     return {"state": base64.b64encode(to_bytes(state)).decode()} if state else {}
 
 
-def restore_state(progress: Mapping[str, Any], codecs: Mapping[str, RoleTokenizer]) -> dict[Any, Any]:
-    """The inverse. Earlier releases stored a replay buffer as lists of episodes by row, perhaps without a state."""
-    state = from_bytes(base64.b64decode(progress["state"]), codecs) if "state" in progress else {}
+def restore_state(progress: Mapping[str, Any], tokenizers: Mapping[str, RoleTokenizer]) -> dict[Any, Any]:
+    """The inverse."""
+    state = from_bytes(base64.b64decode(progress["state"]), tokenizers) if "state" in progress else {}
+    return upgrade_program_state(state, progress, tokenizers)
+
+
+def upgrade_program_state(
+    state: Mapping[Any, Any], progress: Mapping[str, Any], tokenizers: Mapping[str, RoleTokenizer]
+) -> dict[Any, Any]:
+    """A program's state with the replay buffer in its present form.
+
+    It used to be lists of episodes by row: in the checkpoint's `progress` in format 1, and later in the state.
+    """
+    by_row = state.get(REPLAY_BUFFER, {})
     if "buffer" in progress:
         rows = progress["buffer"].items()
-        state[REPLAY_BUFFER] = {int(row): [_replayed(x, codecs[POLICY]) for x in entries] for row, entries in rows}
-    if any(isinstance(key, int) for key in state.get(REPLAY_BUFFER, ())):
-        by_row, state[REPLAY_BUFFER] = state[REPLAY_BUFFER], {}
-        ReplayBuffer(state[REPLAY_BUFFER], codecs).add(by_row)
-    return state
+        by_row = {int(row): [_replayed(x, tokenizers[POLICY]) for x in entries] for row, entries in rows}
+    if not any(isinstance(key, int) for key in by_row):
+        return dict(state)
+    buffer: dict[Any, Any] = {}
+    ReplayBuffer(buffer, tokenizers).add(by_row)
+    return {**state, REPLAY_BUFFER: buffer}
 
 
-def _replayed(entry: Mapping[str, Any], codec: RoleTokenizer) -> Episode:
-    """It was stored without its prompt, so it follows that of the group which it joins."""
-    episode = given_episode(codec, "", (), Trajectory(**entry["episode"]), None, None)
+def _replayed(entry: Mapping[str, Any], tokenizer: RoleTokenizer) -> Episode:
+    """An episode of a format 1 buffer. It has no prompt, so it follows that of the group which it joins."""
+    episode = given_episode(tokenizer, "", (), Trajectory(**entry["episode"]), None, None)
     return episode.replace(reward=entry["reward"], sampler_logp=entry["sampler_logp"])

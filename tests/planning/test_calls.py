@@ -14,7 +14,7 @@ from jaxrl_lm.runtime import bytes_per_device
 from tests import tiny
 from tests.envs.games import Echo, scripted
 from tests.helpers import tiered, trainer_for, vowels
-from tests.training.test_recipes import needs
+from tests.recipes.test_recipes import needs
 
 PAIRS = [{"prompt": x, "chosen": "a" * 40, "rejected": "b" * 40} for x in "wxyz"]
 PROMPTS = [{"prompt": x * 40} for x in "wxyz"]

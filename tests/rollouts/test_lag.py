@@ -16,8 +16,8 @@ from jaxrl_lm.training import read_records
 from tests import tiny
 from tests.helpers import flags, flat, trainer_for, vowels, without_timing
 from tests.hosts.cluster import Cluster
-from tests.training.test_every_recipe import QUIET, models, sample  # noqa: F401
-from tests.training.test_recipes import rows, share, without_reports  # noqa: F401
+from tests.recipes.test_every_recipe import QUIET, models, sample  # noqa: F401
+from tests.recipes.test_recipes import rows, share, without_reports  # noqa: F401
 
 ROWS = [{"prompt": f"Row {i}", "index": i} for i in range(5)]
 STOPS = list(range(4, 50))

@@ -6,7 +6,7 @@ import jaxrl_lm
 from jaxrl_lm import UserError
 from tests import tiny
 from tests.helpers import trainer_for, vowels
-from tests.training.test_recipes import without_reports  # noqa: F401
+from tests.recipes.test_recipes import without_reports  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("one_device")
 

@@ -17,7 +17,7 @@ from jaxrl_lm.models._lora import lora_factors
 from tests import tiny
 from tests.adapters import largest_gap, merged_weights, read_factors, write_adapter
 from tests.helpers import flat, pack_groups, roll_out, tiered, trainer_for, vowels, without_timing
-from tests.training.test_recipes import without_reports  # noqa: F401
+from tests.recipes.test_recipes import without_reports  # noqa: F401
 
 LORA = {"lora__rank": 2, "lora__alpha": 6}
 

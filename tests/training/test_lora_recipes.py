@@ -13,8 +13,8 @@ from jaxrl_lm.models._scoring import as_value_head
 from jaxrl_lm.recipes import _names
 from tests import tiny
 from tests.helpers import flat, trainer_for, vowels, without_timing
-from tests.training.test_every_recipe import settings_of
-from tests.training.test_recipes import TEACHERS, without_reports  # noqa: F401
+from tests.recipes.test_every_recipe import settings_of
+from tests.recipes.test_recipes import TEACHERS, without_reports  # noqa: F401
 
 RECIPES = ["kto", "ppo", "ilql", "oreo", "accelerated_po", "cream", "nash_md", "a_star_po", TEACHERS[0], "archer"]
 RECIPES += ["reward_model", "process_reward_model", "preference_model"]

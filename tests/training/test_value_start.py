@@ -10,7 +10,7 @@ from jaxrl_lm import losses, search, values
 from jaxrl_lm.recipes import _bellman
 from tests import tiny
 from tests.helpers import distance, tiered, trainer_for
-from tests.training.test_recipes import TEACHERS, without_reports  # noqa: F401
+from tests.recipes.test_recipes import TEACHERS, without_reports  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("one_device")
 PROMPTS = ["x", "y"]

@@ -116,7 +116,7 @@ def wrong_shapes(logp):
         ("dpo", {"loss.fn": untrainable}, "cannot train the policy"),
         ("dpo", {"loss.fn": takes_all}, "kwargs"),
         ("dpo", {"loss.fn": not_scalar}, r"one scalar, not the shape \[4, 2\]"),
-        ("dpo", {"loss.fn": wrong_shapes}, r"wrong_shapes.*raised .*test_config.py, line"),
+        ("dpo", {"loss.fn": wrong_shapes}, r"wrong_shapes.*raised .*test_resolve.py, line"),
         ("dpo", {"loss.fn": needs_weight, "data.path": [tiny.PAIRS[0] | {"weight": 1}, tiny.PAIRS[1]]}, "row 2"),
         ("dpo", {"stages.egg.fn": egg, "stages.hen.fn": hen}, "need each other"),
         ("sft", {"loss.fn": second}, "IndexError.*group_size"),

@@ -13,7 +13,7 @@ from jaxrl_lm import answers, search
 from jaxrl_lm.recipes import _bellman, _names
 from jaxrl_lm.recipes._preferences import OFFLINE
 from tests.helpers import flat, without_timing
-from tests.training.test_recipes import PROMPTS, needs, pairs, rows, share, share_of_b, without_reports  # noqa: F401
+from tests.recipes.test_recipes import PROMPTS, needs, pairs, rows, share, share_of_b, without_reports  # noqa: F401
 
 RECIPES = sorted(set(_names()) - {"sentiment"})
 # Those that need longer than their family. The target of ilql takes 200 steps to pass a reward back by one token.
