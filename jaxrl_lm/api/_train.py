@@ -20,7 +20,7 @@ from jaxrl_lm.checking import run_check
 from jaxrl_lm.config import COUNT, KEYS, flatten, resolve
 from jaxrl_lm.data import Data, read_table
 from jaxrl_lm.errors import UserError, say, summarize
-from jaxrl_lm.files import as_path, check_bucket, is_remote, staged
+from jaxrl_lm.files import as_path, check_bucket, is_remote
 from jaxrl_lm.hosts import on_leader, on_leader_with
 from jaxrl_lm.models import BaseModel, find_lora, matches_base, save_adapter, save_merged
 from jaxrl_lm.planning import plan_on, resolve_without_data
@@ -249,8 +249,7 @@ def _write_adapter(target: Path, model: Model, base: BaseModel | None) -> None:
             "There is no adapter to export: that takes a run with lora.rank, or its model with the base unchanged. "
             "Export the whole model instead."
         )
-    with staged(target) as folder:
-        save_adapter(folder, model.folder, model.decoder.config, model.params, base, model.head_info)
+    save_adapter(target, model.folder, model.decoder.config, model.params, base, model.head_info)
 
 
 def inspect(data: Data, *, columns: Mapping[str, str] | None = None) -> list[dict[str, Any]]:

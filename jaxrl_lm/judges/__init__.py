@@ -1,13 +1,30 @@
-"""What scores a text: a function of the user's, or a classifier. `jaxrl_lm` exports what is public."""
+"""What scores a response: the user's reward functions, and frozen models that act as such.
 
-from jaxrl_lm.judges._classifier import TEMPLATE_COLUMNS, Classifier, default_output
-from jaxrl_lm.judges._comparer import PairwiseJudge
-from jaxrl_lm.judges._follow_ups import FollowUpReward
-from jaxrl_lm.judges._function import REWARD_KEYWORDS, RewardFunction
-from jaxrl_lm.judges._pairwise import PAIRWISE_KEYWORDS
-from jaxrl_lm.judges._panel import FIRST_WINS, Grade, Grader, Response, RewardTerm
-from jaxrl_lm.judges._reading import with_scoring
-from jaxrl_lm.judges._services import Dispatch, RewardContext, TrainerProgress
-from jaxrl_lm.judges._steps import LOWEST_PROBABILITY, ProcessRewardModel
-from jaxrl_lm.judges._texts import assistant_texts, prompt_text, until_last_reply
-from jaxrl_lm.models import encode_comparison
+`_functions` calls one function by TRL's convention. `_models` has the classifiers and the language models as judges.
+`_grader` combines a run's functions into rewards per action. Of these names, `jaxrl_lm` exports the public ones.
+"""
+
+from jaxrl_lm.judges._functions import (
+    PAIRWISE_KEYWORDS,
+    REWARD_KEYWORDS,
+    Dispatch,
+    RewardContext,
+    RewardFunction,
+    TrainerProgress,
+    assistant_texts,
+    prompt_text,
+    until_last_reply,
+)
+from jaxrl_lm.judges._grader import FIRST_WINS, Grade, Grader, Response, RewardTerm
+from jaxrl_lm.judges._models import (
+    LOWEST_PROBABILITY,
+    TEMPLATE_COLUMNS,
+    Classifier,
+    FollowUpReward,
+    PairwiseJudge,
+    ProcessRewardModel,
+    default_output,
+    encode_comparison,
+    strip_trailing_padding,
+    with_scoring,
+)

@@ -1,56 +1,63 @@
-"""Writes a model that may have an adapter: merged into a Hugging Face folder, or as a PEFT adapter."""
+"""Exports a model: as a Hugging Face folder with any adapter merged in, or as a PEFT adapter.
 
+An export is written whole into a staging folder before the target is touched. Its files then move, the config last, so
+a folder that has its config is whole. If the move is cut short, the next export to that target finishes it first.
+"""
+
+import collections
+import contextlib
 import functools
 import json
 import math
 import operator
-import re
-from collections.abc import Callable, Sequence
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import safetensors.numpy
 from flax.traverse_util import flatten_dict
 
-from jaxrl_lm.errors import UserError
-from jaxrl_lm.hosts import fetch, on_leader, on_leader_with
-from jaxrl_lm.models._base import BaseModel
-from jaxrl_lm.models._config import DecoderConfig
-from jaxrl_lm.models._decoder import Params
-from jaxrl_lm.models._families import FAMILIES, text_part
-from jaxrl_lm.models._head_meanings import HeadInfos, write_head_info
-from jaxrl_lm.models._heads import save_heads
-from jaxrl_lm.models._hub import read_json
-from jaxrl_lm.models._layers import LORA_A, LORA_B, LORA_LINK
-from jaxrl_lm.models._lora import (
-    Lora,
-    base_params,
-    find_lora,
-    is_named,
-    linear_layers,
-    lora_factors,
-    short_name,
-    without_adapter,
-)
-from jaxrl_lm.models._overlay import ADAPTER_CONFIG, ADAPTER_WEIGHTS, VERSION, WRAPPER
-from jaxrl_lm.models._peft import tensor_names, within_multimodal
-from jaxrl_lm.models._scoring import SECTION, Scoring, as_tensors, head_name, write_scoring
-from jaxrl_lm.models._shards import Tensor, drafted, write_shards
-from jaxrl_lm.models._tensors import to_host, write_file
-from jaxrl_lm.models._tokenizer_files import write_native
-from jaxrl_lm.models._weights import (
-    Part,
-    copy_config_and_tokenizer,
-    open_body,
-    stored_parts,
-    stored_place,
-    write_stop_ids,
-)
+from jaxrl_lm import files
+from jaxrl_lm.errors import UserError, summarize
+from jaxrl_lm.hosts import fetch, gather, is_sharing, on_leader, on_leader_with, replicated_piece
+from jaxrl_lm.models import _hub, _lora
+from jaxrl_lm.models._decoder import DecoderConfig, Scoring
+from jaxrl_lm.models._families import CLASSIFIER_SUFFIXES, FAMILIES, OWN_SECTION, OWN_SECTION_VERSION, text_config
+from jaxrl_lm.models._heads import HEADS_VERSION, HeadInfos, as_classifier_head, classifier_head_name, head_info_to_json
+from jaxrl_lm.models._hub import BaseModel, copy_config_and_tokenizer, read_json
+from jaxrl_lm.models._layers import LORA_A, LORA_B, LORA_LINK, Params
+from jaxrl_lm.models._tokenizer import Tokenizer, write_tokenizer_json
+from jaxrl_lm.models._weights import backbone_leaves, open_backbone, tensor_location
 
 EXPORT_DTYPES = ("float32", "bfloat16", "float16", "auto")  # The last is the model's own.
-_TASKS = {Scoring.REWARD: "SEQ_CLS", Scoring.PROCESS: "TOKEN_CLS"}
+# The size of a file of weights, counted in float32. Between the two bounds, there are as many files as hosts.
+_MAX_SHARD_BYTES, _MIN_SHARD_BYTES = 5 * 10**9, 5 * 10**8
+_PEFT_TASKS = {Scoring.REWARD: "SEQ_CLS", Scoring.PROCESS: "TOKEN_CLS"}
+_CONFIGS = ("config.json", _hub.ADAPTER_CONFIG)
+_STALE_FILES = ("model*.safetensors*", _hub.HEAD_WEIGHTS, _hub.HEAD_INFO)  # A new export need not overwrite these.
+_MANIFEST = ".manifest.json"  # Lists the files of a staging folder once it is whole, in the order in which they move.
+
+
+class _Part(NamedTuple):
+    """A parameter, or one layer of a stacked one, as a part of a checkpoint's tensor."""
+
+    path: tuple[str, ...]
+    array: Any
+    layer: int | None
+    transposed: bool
+
+
+class _LazyTensor(NamedTuple):
+    """A tensor that is built only when it is written, by the host that writes it."""
+
+    size: int  # How many numbers it has.
+    pieces: Sequence[tuple[Any, int | None]]  # The arrays that it needs, each with a layer, or None for all layers.
+    build: Callable[[list[np.ndarray]], np.ndarray]  # Makes the tensor from those pieces.
 
 
 def save_merged(
@@ -59,122 +66,56 @@ def save_merged(
     config: DecoderConfig,
     params: Params,
     base: BaseModel | None,
-    meanings: HeadInfos,
+    head_info: HeadInfos,
     dtype: str = "float32",
 ) -> None:
     """Writes a folder that transformers loads, with any adapter added tensor by tensor. All hosts call this together.
 
     Args:
-      target: a local folder or one in a bucket.
-      source: has the config and the tokenizer.
+      target: a local folder or one in a bucket. Files there that are not the model's stay.
+      source: a folder with the config and the tokenizer.
       config: of the decoder.
       params: heads that transformers has no place for get a file of their own, in float32.
       base: its files stand in for the frozen leaves of `params`, which may be rounded or abstract.
-      meanings: of the heads.
+      head_info: how the heads were trained.
       dtype: one of `EXPORT_DTYPES`.
     """
-    dtype = on_leader(lambda: _own_dtype(source)) if dtype == "auto" else dtype
+    if dtype == "auto":
+        dtype = on_leader(lambda: _configured_dtype(source))
     tensors = _merged_tensors(config, params, base, dtype)
     heads = None if config.classifier else params.get("heads")
-    with drafted(target) as draft:
-        on_leader_with(heads, lambda lent: _describe(draft, source, config, lent, meanings, dtype))
+    with _staged_export(target) as (folder, staging):
+
+        def write_small_files(heads: Params | None) -> None:
+            hf = text_config(read_json(source / "config.json"))
+            hf = {key: x for key, x in hf.items() if key not in ("auto_map", OWN_SECTION)}
+            hf |= {"architectures": [FAMILIES[config.family].causal_lm], "dtype": dtype, "torch_dtype": dtype}
+            copy_config_and_tokenizer(source, folder)
+            write_tokenizer_json(folder)
+            _write_json(folder / "config.json", hf)
+            _write_scoring(folder, config)
+            if not config.classifier:
+                _write_stop_ids(folder)
+            _write_heads(folder, heads, head_info)
+
+        on_leader_with(heads, write_small_files)
         # Where there is no index, vLLM takes every safetensors file for the model's weights.
-        write_shards(draft, target, tensors, jnp.dtype(dtype).itemsize, always_index=heads is not None)
-
-
-def _own_dtype(source: Path) -> str:
-    """The one that the model's config names, or else float32."""
-    hf = read_json(source / "config.json")
-    named = [part.get(key) for part in (hf, text_part(hf)) for key in ("dtype", "torch_dtype")]
-    return next((name for name in named if name in EXPORT_DTYPES and name != "auto"), "float32")
-
-
-def _describe(
-    folder: Path, source: Path, config: DecoderConfig, heads: Params | None, meanings: HeadInfos, dtype: str
-) -> None:
-    """Makes `folder`, with all of a model but its weights."""
-    copy_config_and_tokenizer(source, folder)
-    write_native(folder)
-    hf = {key: x for key, x in text_part(read_json(source / "config.json")).items() if key not in ("auto_map", SECTION)}
-    hf |= {"architectures": [FAMILIES[config.family].language_model], "dtype": dtype, "torch_dtype": dtype}
-    (folder / "config.json").write_text(json.dumps(hf, indent=2) + "\n")
-    if config.scoring:
-        write_scoring(folder, config.family, config.scoring)
-    if not config.classifier:
-        write_stop_ids(folder)
-    if heads is not None:
-        save_heads(folder, heads)
-    write_head_info(folder, meanings)
-
-
-def _merged_tensors(config: DecoderConfig, params: Params, base: BaseModel | None, dtype: str) -> dict[str, Tensor]:
-    """An adapter is added in float32, so that a weight is rounded once."""
-    factors = jax.tree.map(to_host, fetch(lora_factors(params)))
-    open_base = functools.cache(lambda: _from_files(base, config, params) if base else None)
-
-    def merged(part: Part, weight: np.ndarray) -> np.ndarray:
-        path, layer = part.path, part.layer
-        if path[-1] == "kernel" and (link := params["layers"][path[1]].get(LORA_LINK)):
-            a, b = factors["layers"][link.owner][LORA_A][layer], factors["layers"][path[1]][LORA_B][layer]
-            weight = weight + a @ b * np.float32(link.alpha / len(b))
-        return weight.T if part.transposed else weight
-
-    def make(name: str, parts: Sequence[Part], pieces: Sequence[np.ndarray]) -> np.ndarray:
-        read = open_base()
-        weights = [read(x.path, x.array, x.layer) for x in parts] if read else map(to_host, pieces)
-        return _rounded(name, np.concatenate(list(map(merged, parts, weights)), -1), dtype)
-
-    tensors = {}
-    for name, parts in stored_parts(config, without_adapter(params)).items():
-        size = sum(math.prod(x.array.shape[x.layer is not None :]) for x in parts)
-        pieces = [] if base else [(x.array, x.layer) for x in parts]
-        tensors[name] = Tensor(size, pieces, functools.partial(make, name, parts))
-    if config.classifier:
-        for name, x in as_tensors(config.family, config.classifier, fetch(params["heads"]["value"])).items():
-            tensors[name] = Tensor(x.size, [(_rounded(name, x, dtype), None)], operator.itemgetter(0))
-    return tensors
-
-
-def _rounded(name: str, tensor: np.ndarray, dtype: str) -> np.ndarray:
-    if dtype == "float16" and np.abs(tensor).max() > np.finfo(np.float16).max:
-        raise UserError(f"The tensor {name} has numbers too large for float16. Export in bfloat16 or float32.")
-    return tensor.astype(jnp.dtype(dtype), copy=False)
-
-
-def matches_base(config: DecoderConfig, params: Params, base: BaseModel) -> bool:
-    """Whether the frozen leaves of `params` are still those of `base`, apart from rounding to their dtypes."""
-    stored = _from_files(base, config, params)
-    return all(
-        np.array_equal(to_host(stored(path, x, layer).astype(x.dtype)), to_host(x if layer is None else x[layer]))
-        for path, x in flatten_dict(base_params(params)).items()
-        for layer in (range(len(x)) if path[0] == "layers" else [None])
-    )
-
-
-def _from_files(base: BaseModel, config: DecoderConfig, params: Params) -> Callable[..., np.ndarray]:
-    """A function that reads from the base's files one layer of a stacked parameter, or the whole of another."""
-    read = open_body(base.folder(), config, base_params(params))
-
-    def take(path: tuple[str, ...], array: Any, layer: int | None) -> np.ndarray:
-        index = (slice(None),) * array.ndim
-        return read(path, index) if layer is None else read(path, (slice(layer, layer + 1), *index[1:]))[0]
-
-    return take
+        _write_shards(folder, staging, tensors, jnp.dtype(dtype).itemsize, always_index=heads is not None)
 
 
 def save_adapter(
-    target: Path, source: Path, config: DecoderConfig, params: Params, base: BaseModel, meanings: HeadInfos
+    target: Path, source: Path, config: DecoderConfig, params: Params, base: BaseModel, head_info: HeadInfos
 ) -> None:
-    """Writes the adapter and the heads of `params` as a folder that PEFT loads, with the tokenizer of `source`."""
-    if Path(base.name).is_dir():  # The base is not needed, but PEFT would take whatever lies in its place.
+    """Writes the adapter and the heads as a folder that PEFT loads. One host calls this. See `save_merged`."""
+    if Path(base.name).is_dir():  # The base is not needed, but PEFT would load whatever has taken its place.
         base.folder()
-    lora, is_multimodal = find_lora(params), "text_config" in read_json(source / "config.json")
+    lora, is_multimodal = _lora.find_lora(params), "text_config" in read_json(source / "config.json")
     assert lora is not None
-    pieces: dict[str, dict[int, np.ndarray]] = {}
-    for path, x in flatten_dict(lora_factors(params)).items():
-        part = stored_place(config, (*path[:-1], "kernel")).part
-        for name, factor in zip(tensor_names(config, path), to_host(x), strict=True):
-            pieces.setdefault(within_multimodal(name) if is_multimodal else name, {})[part] = factor.T
+    pieces: dict[str, dict[int, np.ndarray]] = collections.defaultdict(dict)
+    for path, x in flatten_dict(_lora.lora_factors(params)).items():
+        part = _lora.kernel_location(config, path[1]).part
+        for name, factor in zip(_lora.peft_tensor_names(config, path), _to_host(x), strict=True):
+            pieces[_lora.multimodal_name(name) if is_multimodal else name][part] = factor.T
     tensors = {name: np.concatenate([x for _, x in sorted(parts.items())]) for name, parts in pieces.items()}
     peft = {
         "peft_type": "LORA",
@@ -183,40 +124,277 @@ def save_adapter(
         "revision": base.revision,
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
-        "target_modules": _targets(config, params, lora, is_multimodal),
-        "fan_in_fan_out": not stored_place(config, ("layers", lora.layers[0], "kernel")).transposed,
+        "target_modules": _lora.peft_targets(config, params, lora, is_multimodal),
+        "fan_in_fan_out": not FAMILIES[config.family].names.transposed,
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
     }
-    partial = target.with_name(f".{target.name}.partial")
-    copy_config_and_tokenizer(source, partial)
-    write_native(partial)
-    metadata = {"format": "pt", "format_version": VERSION, "base": base.name, "base_digest": base.digest}
-    if config.scoring:
-        metadata["scoring"] = json.dumps(write_scoring(partial, config.family, config.scoring))
-    if scoring := config.classifier:
-        tensors |= as_tensors(config.family, scoring, params["heads"]["value"])
-        peft |= {"task_type": _TASKS[scoring.task], "modules_to_save": [head_name(config.family, scoring)]}
-    elif "heads" in params:
-        save_heads(partial, params["heads"])
-    write_head_info(partial, meanings)
-    if not config.classifier:
-        write_stop_ids(partial, always_generation_config=True)
-    (partial / "config.json").unlink()  # With it, transformers would look for a whole model here.
-    write_file(partial / ADAPTER_WEIGHTS, {WRAPPER + k: np.ascontiguousarray(x) for k, x in tensors.items()}, metadata)
-    (partial / ADAPTER_CONFIG).write_text(json.dumps(peft, indent=2) + "\n")
-    target.mkdir(exist_ok=True)
-    for file in sorted(partial.iterdir(), key=lambda x: x.name == ADAPTER_CONFIG):  # That file makes it an adapter.
-        file.replace(target / file.name)
-    partial.rmdir()
+    metadata = {"format": "pt", "format_version": _hub.ADAPTER_VERSION, "base": base.name, "base_digest": base.digest}
+    with _staged_export(target) as (folder, _):
+        copy_config_and_tokenizer(source, folder)
+        write_tokenizer_json(folder)
+        if changes := _write_scoring(folder, config):
+            metadata["scoring"] = json.dumps(changes)
+        if config.classifier:
+            tensors |= as_classifier_head(config, params["heads"]["value"])
+            peft |= {
+                "task_type": _PEFT_TASKS[config.classifier.task],
+                "modules_to_save": [classifier_head_name(config)],
+            }
+        else:
+            _write_stop_ids(folder, always_generation_config=True)
+        _write_heads(folder, None if config.classifier else params.get("heads"), head_info)
+        (folder / "config.json").unlink()  # With it, transformers would look for a whole model here.
+        _write_tensors(folder / _hub.ADAPTER_WEIGHTS, {_hub.PEFT_PREFIX + k: x for k, x in tensors.items()}, metadata)
+        _write_json(folder / _hub.ADAPTER_CONFIG, peft)
 
 
-def _targets(config: DecoderConfig, params: Params, lora: Lora, is_multimodal: bool) -> list[str] | str:
-    """The shortest names that pick out just these layers. Servers know those best."""
-    modules = {name: x[0] for name, x in linear_layers(config, params).items()}
-    full = sorted({short_name(modules[name]) for name in lora.layers})
-    if is_multimodal:  # The image encoder has layers of the same names.
-        return rf".*language_model\..*\.({'|'.join(map(re.escape, full))})"
-    last = sorted({x.rpartition(".")[2] for x in full})
-    return last if tuple(name for name, x in modules.items() if is_named(x, last)) == lora.layers else full
+def matches_base(config: DecoderConfig, params: Params, base: BaseModel) -> bool:
+    """Whether the frozen leaves of `params` are still those of `base`, apart from rounding to their dtypes."""
+    read = _base_reader(base, config, params)
+    return all(
+        np.array_equal(_to_host(read(path, x, layer).astype(x.dtype)), _to_host(x if layer is None else x[layer]))
+        for path, x in flatten_dict(_lora.base_params(params)).items()
+        for layer in (range(len(x)) if path[0] == "layers" else [None])
+    )
+
+
+@contextlib.contextmanager
+def _staged_export(target: Path) -> Iterator[tuple[Path, Path]]:
+    """Yields a local folder to fill and the staging folder, which differ only in a bucket. Then replaces `target`."""
+    is_remote = files.is_remote(target)
+    if is_remote or on_leader(lambda: target.exists() and any(target.iterdir())):
+        staging = target / ".partial"  # Inside, so that it stays with the target if that is moved.
+        on_leader(lambda: _move_into_place(staging, target))
+    else:
+        staging = target.with_name(f".{target.name}.partial")  # Outside, so that the target appears all at once.
+
+    def publish() -> None:
+        if is_remote:
+            for file in sorted(folder.iterdir(), key=lambda file: file.name in _CONFIGS):
+                files.upload(file, staging / file.name)
+        elif not target.exists():
+            staging.rename(target)
+            return
+        # The weights move first, so that what is left in the staging folder does not load without its other files.
+        names = sorted(files.list_files(staging), key=lambda name: (name in _CONFIGS, "model" not in name, name))
+        files.write_atomically(staging / _MANIFEST, json.dumps(names))
+        _move_into_place(staging, target)
+
+    with tempfile.TemporaryDirectory(prefix="jaxrl-lm-") as temporary:
+        folder = Path(temporary) if is_remote else staging
+        yield folder, staging
+        on_leader(publish)
+
+
+def _move_into_place(staging: Path, target: Path) -> None:
+    """Moves a whole staged export into `target`, or discards an unfinished one. Safe to repeat after any failure."""
+    with files.explained(target):
+        if (staging / _MANIFEST).exists():
+            names = json.loads((staging / _MANIFEST).read_text())
+            waiting = [name for name in names if (staging / name).exists()]
+            stale = {file.name for pattern in _STALE_FILES for file in target.glob(pattern)} - set(names)
+            for name in (*reversed(waiting), *stale):  # The old config goes first, so no mixture can be loaded.
+                (target / name).unlink(missing_ok=True)
+            for name in waiting:
+                files.move(staging / name, target / name)
+        files.remove(staging)
+
+
+def _configured_dtype(source: Path) -> str:
+    """The dtype that the model's config names, or else float32."""
+    hf = read_json(source / "config.json")
+    named = [part.get(key) for part in (hf, text_config(hf)) for key in ("dtype", "torch_dtype")]
+    return next((name for name in named if name in EXPORT_DTYPES and name != "auto"), "float32")
+
+
+def _write_scoring(folder: Path, config: DecoderConfig) -> dict[str, Any]:
+    """Writes the model's scoring task, if any, into the configs in `folder`. Returns the changes to config.json."""
+    scoring = config.scoring
+    if scoring is None:
+        return {}
+    own = {"task": scoring.task, "rubric": scoring.rubric, "step_separator": scoring.step_separator}
+    own = {key: x for key, x in own.items() if x is not None}
+    changes: dict[str, Any] = {OWN_SECTION: {"format_version": OWN_SECTION_VERSION, **own}}
+    if scoring.is_classifier:
+        changes |= {
+            "architectures": [FAMILIES[config.family].class_prefix + CLASSIFIER_SUFFIXES[scoring.task]],
+            "id2label": dict(enumerate(scoring.labels)),
+            "label2id": {name: i for i, name in enumerate(scoring.labels)},
+            "num_labels": len(scoring.labels),
+            "pad_token_id": scoring.pad_id,
+            "token_classification_bias": True,
+        }
+    _write_json(folder / "config.json", read_json(folder / "config.json") | changes)
+    if scoring.pad_token is not None:
+        path = folder / "tokenizer_config.json"
+        _write_json(path, (read_json(path) if path.is_file() else {}) | {"pad_token": scoring.pad_token})
+    return changes
+
+
+def _write_stop_ids(folder: Path, *, always_generation_config: bool = False) -> None:
+    """Makes both configs list every token that ends a reply. A base model's lack the one that ends a turn."""
+    path, generation_path = folder / "config.json", folder / "generation_config.json"
+    hf = read_json(path)
+    # Without a generation config, transformers makes one from these keys of the model's.
+    inherited = {k: x for k, x in text_config(hf).items() if k in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    generation = read_json(generation_path) if generation_path.is_file() else inherited
+    listed = generation.get("eos_token_id")
+    if not isinstance(listed, list):
+        listed = [] if listed is None else [listed]
+    if missing := sorted(set(Tokenizer(folder).stop_ids) - set(listed)):
+        generation["eos_token_id"] = hf["eos_token_id"] = listed + missing
+        _write_json(path, hf)
+    if missing or always_generation_config:
+        _write_json(generation_path, generation)
+
+
+def _write_heads(folder: Path, heads: Params | None, head_info: HeadInfos) -> None:
+    if heads is not None:
+        tensors = {name: np.atleast_1d(_to_host(x)) for name, x in flatten_dict(heads, sep=".").items()}
+        _write_tensors(folder / _hub.HEAD_WEIGHTS, tensors, {"format_version": str(HEADS_VERSION)})
+    if head_info:
+        _write_json(folder / _hub.HEAD_INFO, {"format_version": HEADS_VERSION, "heads": head_info_to_json(head_info)})
+
+
+def _write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
+    try:
+        safetensors.numpy.save_file({name: np.ascontiguousarray(x) for name, x in tensors.items()}, path, metadata)
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} cannot be written: {summarize(error)}") from error
+
+
+def _to_host(array: Any) -> np.ndarray:
+    return np.asarray(array, np.float32)
+
+
+def _merged_tensors(
+    config: DecoderConfig, params: Params, base: BaseModel | None, dtype: str
+) -> dict[str, _LazyTensor]:
+    """The checkpoint's tensors by name. An adapter is added in float32, so that a weight is rounded only once."""
+    factors = jax.tree.map(_to_host, fetch(_lora.lora_factors(params)))
+    open_base = functools.cache(lambda: _base_reader(base, config, params) if base else None)
+
+    def merged(part: _Part, weight: np.ndarray) -> np.ndarray:
+        path, layer = part.path, part.layer
+        if path[-1] == "kernel" and (link := params["layers"][path[1]].get(LORA_LINK)):
+            a, b = factors["layers"][link.owner][LORA_A][layer], factors["layers"][path[1]][LORA_B][layer]
+            weight = weight + a @ b * np.float32(link.alpha / len(b))
+        return weight.T if part.transposed else weight
+
+    def build(name: str, parts: Sequence[_Part], pieces: Sequence[np.ndarray]) -> np.ndarray:
+        read = open_base()
+        weights = [read(x.path, x.array, x.layer) for x in parts] if read else map(_to_host, pieces)
+        return _cast(name, np.concatenate(list(map(merged, parts, weights)), -1), dtype)
+
+    tensors = {}
+    for name, parts in _parts_by_tensor(config, _lora.without_adapter(params)).items():
+        size = sum(math.prod(x.array.shape if x.layer is None else x.array.shape[1:]) for x in parts)
+        pieces = [] if base else [(x.array, x.layer) for x in parts]
+        tensors[name] = _LazyTensor(size, pieces, functools.partial(build, name, parts))
+    if config.classifier:
+        for name, x in as_classifier_head(config, fetch(params["heads"]["value"])).items():
+            tensors[name] = _LazyTensor(x.size, [(_cast(name, x, dtype), None)], operator.itemgetter(0))
+    return tensors
+
+
+def _parts_by_tensor(config: DecoderConfig, params: Params) -> dict[str, list[_Part]]:
+    """For each tensor of the checkpoint, the parameters that it concatenates along its last axis."""
+    parts: dict[str, dict[int, _Part]] = collections.defaultdict(dict)
+    for path, array in sorted(backbone_leaves(params).items()):  # All hosts need the same order.
+        location = tensor_location(config, path)
+        for layer, name in enumerate(location.names):
+            parts[name][location.part] = _Part(path, array, layer if location.stacked else None, location.transposed)
+    return {name: [own[number] for number in sorted(own)] for name, own in parts.items()}
+
+
+def _cast(name: str, tensor: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype == "float16" and np.abs(tensor).max() > np.finfo(np.float16).max:
+        raise UserError(f"The tensor {name} has numbers too large for float16. Export in bfloat16 or float32.")
+    return np.ascontiguousarray(tensor, jnp.dtype(dtype))
+
+
+def _base_reader(base: BaseModel, config: DecoderConfig, params: Params) -> Callable[..., np.ndarray]:
+    """A function that reads from the base's files one layer of a stacked parameter, or the whole of another."""
+    read = open_backbone(base.folder(), config, _lora.base_params(params))
+
+    def read_layer(path: tuple[str, ...], array: Any, layer: int | None) -> np.ndarray:
+        index = (slice(None),) * array.ndim
+        return read(path, index) if layer is None else read(path, (slice(layer, layer + 1), *index[1:]))[0]
+
+    return read_layer
+
+
+def _write_shards(
+    folder: Path, staging: Path, tensors: Mapping[str, _LazyTensor], itemsize: int, always_index: bool
+) -> None:
+    """Writes the weights into the `folder` of a staged export, which the leader has made. All hosts call this.
+
+    The hosts that see the folder take turns at the files, and each holds one file's tensors at a time. A file for a
+    bucket is uploaded at once, so that no disk has to hold them all.
+    """
+    writers = _hosts_that_write(staging)
+    host = jax.process_index() if is_sharing() else 0
+    sizes = {name: tensor.size for name, tensor in tensors.items()}
+    shards = _split_into_shards(sizes, len(writers))
+
+    def write(file: str | None, pieces: dict[str, list[np.ndarray]]) -> None:
+        if file is None:
+            return
+        arrays = {name: tensors[name].build(pieces.pop(name)) for name in shards[file]}
+        _write_tensors(folder / file, arrays, {"format": "pt"})
+        if files.is_remote(staging):
+            files.upload(folder / file, staging / file)
+            (folder / file).unlink()
+
+    for first in range(0, len(shards), len(writers)):
+        file_of_host, pieces = dict(zip(writers, list(shards)[first:], strict=False)), {}
+        for writer, file in file_of_host.items():
+            for name in shards[file]:
+                pieces[name] = [_gather_to_writer(*piece, writer == host) for piece in tensors[name].pieces]
+        gather(functools.partial(write, file_of_host.get(host), pieces))
+
+    if always_index or len(shards) > 1:
+        weight_map = {name: file for file, names in shards.items() for name in names}
+        index = {"metadata": {"total_size": itemsize * sum(sizes.values())}, "weight_map": weight_map}
+        on_leader(lambda: _write_json(folder / _hub.WEIGHT_INDEX, index))
+
+
+def _hosts_that_write(staging: Path) -> list[int]:
+    """All hosts for a bucket, and otherwise those that see a file of the leader's: one path may be several disks."""
+    if files.is_remote(staging) or not is_sharing():
+        return list(range(jax.process_count() if is_sharing() else 1))
+    probe = staging / on_leader(lambda: f".shared-{uuid.uuid4().hex}")
+    on_leader(probe.touch)
+    found = gather(probe.exists)
+    on_leader(probe.unlink)
+    return [host for host, is_found in enumerate(found) if is_found]
+
+
+def _split_into_shards(sizes: Mapping[str, int], hosts: int) -> dict[str, list[str]]:
+    """The names of the tensors in each file."""
+    enough = max(4 * sum(sizes.values()) / hosts, _MIN_SHARD_BYTES)
+    shards: list[list[str]] = []
+    filled = 0
+    for name, size in sizes.items():
+        if not shards or filled >= enough or filled + 4 * size > _MAX_SHARD_BYTES:
+            shards.append([])
+            filled = 0
+        shards[-1].append(name)
+        filled += 4 * size
+    if len(shards) == 1:
+        return {"model.safetensors": shards[0]}
+    return {f"model-{number:05d}-of-{len(shards):05d}.safetensors": names for number, names in enumerate(shards, 1)}
+
+
+def _gather_to_writer(array: Any, layer: int | None, is_writer: bool) -> Any:
+    """An array, or a layer of it, in the memory of the host that writes it. The others only join the all-gather."""
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        piece = replicated_piece(array, layer).block_until_ready()
+        return np.asarray(piece) if is_writer else None
+    return np.asarray(array if layer is None else array[layer]) if is_writer else None

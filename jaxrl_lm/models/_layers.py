@@ -1,15 +1,23 @@
-"""Layers that the decoder and the classifier share."""
+"""The building blocks of the networks: matrix products, linear layers, rotary positions and attention.
+
+Precision is mixed: only the operands of matrix products are rounded, and sums and all else stay float32.
+"""
 
 import dataclasses
 import functools
+import platform
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm.models._precision import einsum
+from jaxrl_lm.errors import UserError
+
+Params = dict[str, Any]
+Rotation = tuple[jax.Array, jax.Array]  # The cosines and sines of RoPE's angles.
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -19,15 +27,89 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
 }
 INIT = nn.initializers.normal(0.02)
-# Beside a kernel: an adapter's `[in, rank]` and `[rank, out]` factors, and its `Link`.
+# The keys, beside a kernel, of an adapter's `[in, rank]` and `[rank, out]` factors, and of its `LoraLink`.
 LORA_A, LORA_B, LORA_LINK = "lora_a", "lora_b", "lora_link"
 TRANSPOSED = "transposed"  # In place of a float32 kernel, the sampler may hold it as `[out, in]`.
 PRODUCT = "product"  # Beside a kernel, the sampler may put a static function that multiplies the input by a matrix.
 
 
+def parse_dtype(name: str) -> Any:
+    if name not in ("bfloat16", "float32"):
+        raise UserError(f"compute_dtype must be bfloat16 or float32, not {name!r}.")
+    return jnp.dtype(name)
+
+
+def einsum(equation: str, a: jax.Array, b: jax.Array, dtype: Any) -> jax.Array:
+    """A product with operands in `dtype` and a float32 result. Every index must appear in two of the three terms."""
+    if dtype == jnp.float32:
+        # Accelerators would otherwise round float32 operands too.
+        return jnp.einsum(equation, a, b, precision="highest", preferred_element_type=jnp.float32)
+    return _bfloat16_einsum(equation, a, b)
+
+
+@functools.cache
+def _cpu_lacks_bfloat16() -> bool:
+    info = Path("/proc/cpuinfo")
+    return platform.machine() == "x86_64" and info.exists() and "_bf16" not in info.read_text()
+
+
+def _product(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """A product of operands rounded to bfloat16, by the method that suits the platform."""
+
+    def native(a: jax.Array, b: jax.Array, equation: str = equation) -> jax.Array:
+        return jnp.einsum(equation, a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
+
+    def with_barrier(a: jax.Array, b: jax.Array) -> jax.Array:
+        # XLA merges a transpose of the result into the product, and then has no bfloat16 CPU kernel for some shapes.
+        left, right, out = equation.replace("->", ",").split(",")
+        batch = [x for x in out if x in left and x in right]
+        if next((x for x in out if x not in batch), "") in right:
+            left, right, a, b = right, left, b, a
+        order = "".join(batch + [x for x in left + right if x in out and x not in batch])
+        product = jax.lax.optimization_barrier(native(a, b, f"{left},{right}->{order}"))
+        return product.transpose([order.index(x) for x in out])
+
+    def emulated(a: jax.Array, b: jax.Array) -> jax.Array:
+        # The same numbers from the float32 kernel, which is much faster than XLA's own emulation.
+        return jnp.einsum(equation, *(jax.lax.reduce_precision(x.astype(jnp.float32), 8, 7) for x in (a, b)))
+
+    return jax.lax.platform_dependent(a, b, cpu=emulated if _cpu_lacks_bfloat16() else with_barrier, default=native)
+
+
+def _product_forward(equation: str, a: jax.Array, b: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    return _product(equation, a, b), (a, b)
+
+
+def _product_backward(equation: str, saved: tuple[jax.Array, ...], cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+    a, b = saved
+    left, right, out = equation.replace("->", ",").split(",")
+    return (
+        _product(f"{out},{right}->{left}", cotangent, b).astype(a.dtype),
+        _product(f"{left},{out}->{right}", a, cotangent).astype(b.dtype),
+    )
+
+
+# Autodiff would run both backward products in float32, and round the weights' gradient to bfloat16 before it is summed
+# over microbatches. This rule runs them in bfloat16, and keeps the gradient in float32.
+_bfloat16_einsum = jax.custom_vjp(_product, nondiff_argnums=(0,))
+_bfloat16_einsum.defvjp(_product_forward, _product_backward)
+
+
+@jax.custom_jvp
+def straight_through(rounded: jax.Array, x: jax.Array) -> jax.Array:
+    """The values of `rounded`, a copy of `x` in the compute dtype, with the dtype and the gradient of `x`.
+
+    A product rounds them again, so the compiler gives it `rounded` itself, and the gradient is still summed in float32.
+    """
+    return rounded.astype(x.dtype)
+
+
+straight_through.defjvp(lambda inputs, tangents: (straight_through(*inputs), tangents[1]))
+
+
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Link:
+class LoraLink:
     """How an adapter enters a linear layer. It is part of the tree's structure, so nothing can train or round it."""
 
     alpha: float
@@ -35,7 +117,7 @@ class Link:
 
 
 class Linear(nn.Module):
-    """`[rows, tokens, in]` to `[rows, tokens, features]`, through an adapter too if the parameters hold one."""
+    """Maps `[rows, tokens, in]` to `[rows, tokens, features]`, and adds a LoRA adapter if the parameters hold one."""
 
     features: int
     use_bias: bool = True
@@ -52,7 +134,7 @@ class Linear(nn.Module):
             kernel = self.param("kernel", INIT, (x.shape[-1], self.features))
             # With rows and tokens apart, XLA transposes the cotangent for the kernel's gradient. That is slow on a CPU.
             y = einsum("ti,io->to", jax.lax.collapse(x, 0, 2), kernel, self.dtype).reshape(*x.shape[:2], -1)
-        link: Link | None = self.get_variable("params", LORA_LINK)
+        link: LoraLink | None = self.get_variable("params", LORA_LINK)
         if link:
             assert isinstance(self.parent, nn.Module)
             owner: dict[str, jax.Array] = self.parent.get_variable("params", link.owner)
@@ -71,6 +153,36 @@ def transposed_product(x: jax.Array, matrix: jax.Array) -> jax.Array:
     columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
     product = jax.lax.optimization_barrier(einsum("oi,ib->ob", matrix, columns, jnp.float32))
     return product.T.reshape(*x.shape[:-1], -1)
+
+
+class OffsetRMSNorm(nn.Module):
+    """Gemma's RMSNorm, which multiplies by 1 plus its weight."""
+
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scale = 1 + self.param("scale", nn.initializers.zeros, x.shape[-1:])
+        return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.epsilon) * scale
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """Rotary position embeddings."""
+
+    frequencies: tuple[float, ...]  # Radians per position, for each pair of features.
+    amplitude: float = 1.0
+
+    def at(self, positions: jax.Array) -> Rotation:
+        angles = positions[:, :, None, None] * jnp.array(self.frequencies, jnp.float32)
+        return self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
+
+
+def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
+    """Applies RoPE to `[rows, tokens, heads, head_dim]`, pairing feature i with feature i + head_dim / 2."""
+    cos, sin = rotation
+    halves = x.reshape(*x.shape[:-1], 2, -1)
+    return (halves * cos[..., None, :] + halves[..., ::-1, :] * jnp.stack([-sin, sin], -2)).reshape(x.shape)
 
 
 def soft_cap(x: jax.Array, cap: float | None) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Text to token ids and back.
+"""Text to token ids and back, and loading a folder's tokenizer through transformers.
 
 A prompt and what follows it are always encoded apart, so a prompt has the same ids beside every response and in the
 sampler, and no token straddles the boundary.
@@ -7,30 +7,34 @@ sampler, and no token straddles the boundary.
 import copy
 import dataclasses
 import datetime
+import functools
 import json
+import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxrl_lm.errors import UserError
-from jaxrl_lm.models._adapting import QUESTION
-from jaxrl_lm.models._chat import (
-    REWRITES,
-    render_after_reply,
-    render_closing,
-    render_conversation,
-    render_prompt,
-    render_turn,
-)
+import sentencepiece
+import tokenizers
+
+from jaxrl_lm.errors import UserError, summarize
+from jaxrl_lm.models import _chat
 from jaxrl_lm.models._hub import read_json
 from jaxrl_lm.models._messages import Messages, Text, Tools, is_trained, normalize_messages, to_conversation
-from jaxrl_lm.models._template import Template, constants
-from jaxrl_lm.models._tokenizer_files import load_hf_tokenizer
-from jaxrl_lm.models._tokenizer_specs import SPLITTER, build, without_image_token, without_prefix_space
 
-Rewrites = list[tuple[int, list[int]]]  # As in a Trajectory.
+Rewrites = list[tuple[int, list[int]]]  # Where the context is replaced, and by which ids, as in a Trajectory.
+_Spec = dict[str, Any]  # The content of a tokenizer.json, or a node in it.
+
 _REASONING_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]")
+_NATIVE_FILES = ("tokenizer.json", "vocab.json", "vocab.txt")
+_SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model")
+_TEST_TEXT = "The quick, brown fox  jumps over 13 dogs.\nThen it naps (déjà vu)."
+
+# Two Unicode noncharacters. Put inside the spelling of a control token they keep it from being recognised, and the
+# tokenizer then removes them.
+_SPLITTER = "\ufdd0\ufdd1"
+_IMAGE_TOKEN = "<image_soft_token>"
 
 
 class Tokenizer:
@@ -38,28 +42,31 @@ class Tokenizer:
 
     def __init__(self, folder: Path) -> None:
         self._hf = load_hf_tokenizer(folder)
-        self._template = Template(self._hf, self.escape, datetime.date.today())
-        spec = without_image_token(json.loads(self._hf.backend_tokenizer.to_str()))
+        self._template = _chat.ChatTemplate(self._hf, self.escape, datetime.date.today())
+        spec = _without_image_token(json.loads(self._hf.backend_tokenizer.to_str()))
         controls = [token for token in spec["added_tokens"] if token["special"]]
         for token in controls:
             token["normalized"] = False
         spellings = "|".join(re.escape(token["content"]) for token in controls) or "(?!)"
-        self._controls = re.compile(f"(?={spellings}).")
+        self._control_pattern = re.compile(f"(?={spellings}).")
         self._hidden_ids = {token["id"] for token in controls if token["content"] not in _REASONING_TAGS}
-        self._opening = build(spec)
-        self._continuing = build(without_prefix_space(spec))
-        self._drops_last_space = self._open("a ") == self._open("a")
+        # One backend encodes the start of a text. The other encodes a later part, and so adds no leading space.
+        self._at_start = _build_backend(spec)
+        self._in_middle = _build_backend(_without_prefix_space(spec))
+        self._drops_last_space = self._encode_start("a ") == self._encode_start("a")
 
-        bos = self._hf.bos_token_id
-        self.bos_id: int | None = bos
-        self._adds_bos = bos is not None and self._hf("a")["input_ids"][0] == bos
+        self.bos_id: int | None = self._hf.bos_token_id
+        self._adds_bos = self.bos_id is not None and self._hf("a")["input_ids"][0] == self.bos_id
         self.eos_id: int | None = self._hf.eos_token_id
-        closing = self._continue(render_closing(self._template).strip())
+        has_pad = self._hf.pad_token is not None  # If not, EOS stands in for it, as in TRL.
+        self.pad_id: int | None = self._hf.pad_token_id if has_pad else self.eos_id
+        self.pad_token: str | None = self._hf.pad_token if has_pad else self._hf.eos_token
+        closing = self.encode_continuation(_chat.render_closing(self._template).strip())
         added = {token["id"] for token in spec["added_tokens"]}
         # The token with which the chat template closes a reply, unless it does so with ordinary text.
         self.end_of_turn_id = closing[0] if closing and closing[0] in added else None
         self.stop_ids = self._stop_ids(folder, closing)
-        self.size: int = self._opening.get_vocab_size()
+        self.size: int = self._at_start.get_vocab_size()
 
     @property
     def date(self) -> datetime.date:
@@ -70,7 +77,7 @@ class Tokenizer:
         self._template.date = date
 
     def with_template_defaults(self, kwargs: Mapping[str, Any] | None) -> "Tokenizer":
-        """`with_template_inputs` for a setting of the user's, in which a variable that is never read is a mistake."""
+        """A copy with the user's `chat_template_kwargs`. It refuses a variable that the template never reads."""
         if not isinstance(kwargs, Mapping | None):
             raise UserError(f"chat_template_kwargs must be a dictionary, not {kwargs!r:.40}.")
         for name in kwargs or ():
@@ -89,7 +96,7 @@ class Tokenizer:
         return other
 
     def has_same_ids(self, other: "Tokenizer") -> bool:
-        return other is self or other._opening.get_vocab() == self._opening.get_vocab()
+        return other is self or other._at_start.get_vocab() == self._at_start.get_vocab()
 
     @property
     def has_template(self) -> bool:
@@ -98,18 +105,19 @@ class Tokenizer:
     def template_constants(self) -> tuple[frozenset[str], frozenset[int]]:
         """The strings, stripped, and the whole numbers in the chat template's code."""
         source = self._hf.chat_template  # There may be several, by name.
-        return constants(source if isinstance(source, str) else "".join(source.values()))
+        return _chat.template_constants(source if isinstance(source, str) else "".join(source.values()))
 
     def shows_tools(self, messages: Messages, tools: Tools) -> bool:
         """Whether the chat template tells the model of its tools."""
         template = self.with_template_inputs(tools)._template
-        return template.shows_tools(normalize_messages(messages)) or template.shows_tools([QUESTION])
+        return template.shows_tools(normalize_messages(messages)) or template.shows_tools()
 
     def encode_prompt(self, prompt: Text, tools: Tools = None) -> list[int]:
-        """Text gets one BOS if the tokenizer adds one. Messages get what the template writes, and nothing more."""
+        """Encodes a prompt: text with one BOS if the tokenizer adds one, or messages just as the template has them."""
         if not isinstance(prompt, str):
-            return self._open(render_prompt(self.with_template_inputs(tools)._template, normalize_messages(prompt)))
-        ids = self._open(prompt)
+            template = self.with_template_inputs(tools)._template
+            return self._encode_start(_chat.render_prompt(template, normalize_messages(prompt)))
+        ids = self._encode_start(prompt)
         start = self.bos_id if self.bos_id is not None else self.eos_id
         if start is not None and (not ids or (self._adds_bos and ids[0] != start)):
             return [start, *ids]  # The first action needs a state, even after an empty prompt.
@@ -117,20 +125,22 @@ class Tokenizer:
             raise UserError("the prompt is empty, and the tokenizer has no token to begin a text with")
         return ids
 
-    @property
-    def pad_id(self) -> int | None:
-        return self._hf.eos_token_id if self._hf.pad_token is None else self._hf.pad_token_id
-
-    @property
-    def pad_token(self) -> str | None:
-        return self._hf.eos_token if self._hf.pad_token is None else self._hf.pad_token
-
     def encode_text(self, text: str, *, add_eos: bool) -> list[int]:
+        """Encodes a whole text in one piece. `add_eos` ends it with an EOS, as TRL's reward trainer does."""
         ids = self.encode_prompt(text)
         return [*ids, self.eos_id] if add_eos and self.eos_id not in (None, ids[-1]) else ids
 
     def encode_conversation(self, messages: Messages) -> list[int]:
-        return self._open(render_conversation(self._template, normalize_messages(messages)))
+        """Encodes all that the template writes for a finished conversation, even after the last stop token."""
+        return self._encode_start(_chat.render_conversation(self._template, normalize_messages(messages)))
+
+    def encode_until_user_text(self, messages: Messages) -> list[int]:
+        """Encodes a conversation, and the opening of the user's next message up to where its text would begin."""
+        mark = "\ufdd2"  # A Unicode noncharacter.
+        text = _chat.render_conversation(
+            self._template, normalize_messages([*messages, {"role": "user", "content": mark}])
+        )
+        return self._encode_start(text.rpartition(mark)[0])
 
     def encode_response(self, prompt: Text, response: Text) -> tuple[list[int], list[int]]:
         """The ids that follow the prompt's and, for each, the turn in which the policy chose it, or -1 for context.
@@ -140,7 +150,7 @@ class Tokenizer:
         if isinstance(prompt, str):
             assert isinstance(response, str)
             # After an empty prompt the response opens the text, and the prompt's one token is its BOS.
-            ids = self._continue(response, prompt) if prompt else self._open(response)
+            ids = self.encode_continuation(response, prompt) if prompt else self._encode_start(response)
             if not prompt and ids[:1] == self.encode_prompt(""):
                 del ids[0]
             if self.eos_id is not None and not (ids and ids[-1] in self.stop_ids):
@@ -148,16 +158,16 @@ class Tokenizer:
             return ids, [0] * len(ids)
         ids, turns, rewrites = self.encode_episode(prompt, response)
         if rewrites:
-            raise UserError(REWRITES)
+            raise UserError(_chat.REWRITE_ERROR)
         return ids, turns
 
     def encode_episode(
         self, prompt: Text, response: Text, limit: int | None = None
     ) -> tuple[list[int], list[int], Rewrites]:
-        """`encode_response`, and a context of its own for each reply before which the template changes earlier text.
+        """Like `encode_response`, but also returns a new context wherever the template changes earlier text.
 
-        Qwen3's does, as it drops the reasoning of earlier turns. Replies with weight 0 are context. Each reply
-        takes a rendering of all before it, so none is encoded once there are more than `limit` ids.
+        Qwen3's does, as it drops the reasoning of earlier turns. Replies with weight 0 are context. Each reply costs
+        a rendering of all that precedes it, so encoding stops once there are more than `limit` ids.
         """
         if isinstance(prompt, str):
             return *self.encode_response(prompt, response), []
@@ -166,25 +176,25 @@ class Tokenizer:
         ids: list[int] = []
         turns: list[int] = []
         rewrites: Rewrites = []
-        seen = render_prompt(self._template, prompt)
+        seen = _chat.render_prompt(self._template, prompt)
         first = len(messages) - (1 if isinstance(response, str) else len(normalize_messages(response)))
         replies = [i for i in range(first, len(messages)) if is_trained(messages[i])]
         for turn, i in enumerate(replies):
-            before, reply = render_turn(self._template, messages[: i + 1])
+            before, reply = _chat.render_turn(self._template, messages[: i + 1])
             reply = self._until_stop(reply)
             if i < len(prompt):  # The prompt has the opening of this reply.
                 if not (before + reply).startswith(seen):
                     raise UserError("the chat template does not write the response as a continuation of the prefill")
                 before, reply = seen, (before + reply)[len(seen) :]
             if before.startswith(seen):
-                context = self._continue(before[len(seen) :])
+                context = self.encode_continuation(before[len(seen) :])
             else:
                 context = []
                 if ids:
                     last = replies[turn - 1]
                     context = self.encode_observation(messages[last + 1 : i], messages[:last], ids[-1])
-                rewrites.append((len(ids) + len(context), self._open(before)))
-            actions = self._continue(reply, before)
+                rewrites.append((len(ids) + len(context), self._encode_start(before)))
+            actions = self.encode_continuation(reply, before)
             if i == replies[-1] and self.eos_id is not None and not (actions and actions[-1] in self.stop_ids):
                 actions.append(self.eos_id)  # The template closes a reply with nothing at which a sample could stop.
             ids += context + actions
@@ -201,10 +211,10 @@ class Tokenizer:
         with the message's closing token, unless the action has already given one.
         """
         if isinstance(observation, str):
-            return self._continue(self.escape(observation))
+            return self.encode_continuation(self.escape(observation))
         template = self.with_template_inputs(tools)._template
-        text = render_after_reply(template, normalize_messages(earlier), normalize_messages(observation))
-        encoding = self._continuing.encode(text, add_special_tokens=False)
+        text = _chat.render_after_reply(template, normalize_messages(earlier), normalize_messages(observation))
+        encoding = self._in_middle.encode(text, add_special_tokens=False)
         closers = self.stop_ids if last_id in self.stop_ids else (last_id,)
         for i, (token, (start, _)) in enumerate(zip(encoding.ids, encoding.offsets, strict=True)):
             if text[:start].strip():
@@ -223,14 +233,14 @@ class Tokenizer:
             ids.pop()
         if not self._hidden_ids.isdisjoint(ids):
             ids = [i for i in ids if i not in self._hidden_ids]
-        return self._continuing.decode(ids, skip_special_tokens=False)
+        return self._in_middle.decode(ids, skip_special_tokens=False)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """The text of each token. A character that spans several tokens goes to the last of them."""
         pieces, pending = [], []
         for number, token in enumerate(ids, 1):
             pending.append(token)
-            text = self._continuing.decode(pending, skip_special_tokens=False)
+            text = self._in_middle.decode(pending, skip_special_tokens=False)
             if text.endswith("\ufffd") and len(pending) < 8 and number < len(ids):
                 text = ""
             else:
@@ -238,24 +248,26 @@ class Tokenizer:
             pieces.append(text)
         return pieces
 
-    def _open(self, text: str) -> list[int]:
-        return self._opening.encode(text, add_special_tokens=False).ids
+    def _encode_start(self, text: str) -> list[int]:
+        return self._at_start.encode(text, add_special_tokens=False).ids
 
-    def _continue(self, text: str, earlier: str = "") -> list[int]:
-        """A space that the tokenizer has dropped from the end of `earlier` goes to the start of `text`."""
+    def encode_continuation(self, text: str, earlier: str = "") -> list[int]:
+        """Encodes text that follows other text. A space that was dropped from the end of `earlier` goes before it."""
         text = f" {text}" if self._drops_last_space and earlier[-1:].isspace() else text
-        return self._continuing.encode(text, add_special_tokens=False).ids
+        return self._in_middle.encode(text, add_special_tokens=False).ids
 
     def _until_stop(self, text: str) -> str:
-        encoding = self._continuing.encode(text, add_special_tokens=False)
+        """The text up to and including its last stop token."""
+        encoding = self._in_middle.encode(text, add_special_tokens=False)
         ends = [end for token, (_, end) in zip(encoding.ids, encoding.offsets, strict=True) if token in self.stop_ids]
         return text[: ends[-1]] if ends else text
 
     def _stop_ids(self, folder: Path, closing: list[int]) -> tuple[int, ...]:
         """The EOS ids of the tokenizer and of both configs. No other generation setting is ever inherited."""
         paths = folder / "config.json", folder / "generation_config.json"
-        configs, ids = [read_json(path) if path.is_file() else {} for path in paths], {self.eos_id}
-        for found in (config.get("eos_token_id") for config in configs):
+        ids = {self.eos_id}
+        for path in filter(Path.is_file, paths):
+            found = read_json(path).get("eos_token_id")
             ids.update(found if isinstance(found, list) else [found])
         if ids.isdisjoint(closing):  # Base models, and some Gemmas, omit the token that ends a reply.
             ids.add(self.end_of_turn_id)
@@ -264,7 +276,143 @@ class Tokenizer:
     def escape(self, value: Any) -> Any:
         """Keeps text that spells a control token from becoming one."""
         if isinstance(value, str):
-            return self._controls.sub(rf"\g<0>{SPLITTER}", value)
+            return self._control_pattern.sub(rf"\g<0>{_SPLITTER}", value)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(x) for key, x in value.items()}
         return [self.escape(x) for x in value] if isinstance(value, list) else value
+
+
+class PlaceholderTokenizer(Tokenizer):
+    """The tokenizer of a model known only by its shapes. It suits every model, and can neither encode nor decode."""
+
+    def __init__(self) -> None:
+        self.bos_id = self.eos_id = self.pad_id = self.end_of_turn_id = self.pad_token = None
+        self.stop_ids, self.size = (0,), 0
+
+    def has_same_ids(self, other: Tokenizer) -> bool:
+        return True
+
+
+def common_prefix_length(*sequences: Sequence[Any]) -> int:
+    columns = enumerate(zip(*sequences, strict=False))
+    return next((i for i, column in columns if len(set(column)) > 1), min(map(len, sequences)))
+
+
+@functools.cache
+def import_transformers() -> Any:
+    """Imports transformers without its warning that PyTorch is missing."""
+    logging.getLogger("transformers").addFilter(lambda record: "PyTorch was not found" not in record.getMessage())
+    import transformers  # Slow to import, so not before it is needed.
+
+    return transformers
+
+
+def load_hf_tokenizer(folder: Path) -> Any:
+    """Loads a tokenizer.json, a vocabulary or a sentencepiece model. Code that came with the model is never run."""
+    native, raw = _first_file(folder, _NATIVE_FILES), _first_file(folder, _SENTENCEPIECE_FILES)
+    if not (native or raw):
+        raise UserError(f"{folder} has no tokenizer.json or tokenizer.model. Save the model's tokenizer into it.")
+    config = read_json(path) if (path := folder / "tokenizer_config.json").is_file() else {}
+    try:
+        if raw and not native:
+            return _from_sentencepiece(raw, config)
+        # For some model types AutoTokenizer overrules the class that `write_tokenizer_json` has named.
+        kind = "TokenizersBackend" if raw and config.get("tokenizer_class") == "TokenizersBackend" else "AutoTokenizer"
+        return getattr(import_transformers(), kind).from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # The Rust library raises bare exceptions.
+        raise UserError(f"The tokenizer in {folder} cannot be loaded: {summarize(error)}") from error
+
+
+def write_tokenizer_json(folder: Path) -> None:
+    """Gives a raw sentencepiece model a tokenizer.json, so that every reader of `folder` gets the ids that we get."""
+    if _first_file(folder, _SENTENCEPIECE_FILES) and not _first_file(folder, _NATIVE_FILES):
+        load_hf_tokenizer(folder).save_pretrained(folder)
+
+
+def _first_file(folder: Path, names: tuple[str, ...]) -> Path | None:
+    return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
+def _from_sentencepiece(path: Path, config: dict[str, Any]) -> Any:
+    """Converts a sentencepiece model by its own settings, which a class such as LlamaTokenizer would overrule."""
+    try:
+        original = sentencepiece.SentencePieceProcessor(model_file=str(path))
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ValueError(f"{path.name} is not a sentencepiece model. Add the model's tokenizer.json") from error
+    defaults = {"legacy": False, "add_bos_token": original.bos_id() >= 0}
+    options = {key: x for key, x in defaults.items() if config.get(key) is None}
+    loaded = import_transformers().TokenizersBackend.from_pretrained(path.parent, vocab_file=str(path), **options)
+    spec = _keeping_leading_space(json.loads(loaded.backend_tokenizer.to_str()))
+    loaded.backend_tokenizer.normalizer = tokenizers.Tokenizer.from_str(json.dumps(spec)).normalizer
+    if loaded.encode(_TEST_TEXT, add_special_tokens=False) != original.encode(_TEST_TEXT):
+        raise ValueError(f"{path.name} is not a plain unigram or BPE model. Add the model's tokenizer.json")
+    return loaded
+
+
+def _build_backend(spec: _Spec) -> tokenizers.Tokenizer:
+    """A tokenizer that adds no token, cuts nothing, and removes `_SPLITTER`."""
+    changes = dict.fromkeys(("post_processor", "truncation", "padding"))
+    if _spells_controls(spec):
+        split = {"type": "Split", "pattern": {"String": _SPLITTER}, "behavior": "Removed", "invert": False}
+        changes["pre_tokenizer"] = _sequence("pretokenizers", spec["pre_tokenizer"], split)
+    else:
+        changes["normalizer"] = _sequence("normalizers", _replace_step("", String=_SPLITTER), spec["normalizer"])
+    return tokenizers.Tokenizer.from_str(json.dumps(spec | changes))
+
+
+def _spells_controls(spec: _Spec) -> bool:
+    """Whether the model would find a control token among its own pieces, once the spelling is whole again."""
+    model = spec["model"]
+    if not model.get("ignore_merges") or '"ByteLevel"' in json.dumps(spec["pre_tokenizer"]):
+        return bool(model["type"] == "Unigram")
+    return any(x["special"] and x["content"] in model["vocab"] for x in spec["added_tokens"])
+
+
+def _without_image_token(spec: _Spec) -> _Spec:
+    """Drops Gemma 3's last token, which stands for a part of an image. Its text-only models have no row for it."""
+    added = spec["added_tokens"]
+    return spec | {"added_tokens": added[:-1]} if added and added[-1]["content"] == _IMAGE_TOKEN else spec
+
+
+def _keeping_leading_space(spec: _Spec) -> _Spec:
+    """Strips only the end of a text. That equals sentencepiece's stripping of both ends and adding a space first."""
+    both, right = _replace_step("", Regex=r"\A +| +\z"), _replace_step("", Regex=r" +\z")
+    return spec | {"normalizer": _map_nodes(spec["normalizer"], lambda x: right if x == both else x)}
+
+
+def _without_prefix_space(spec: _Spec) -> _Spec:
+    """The same tokenizer for the middle of a text: it adds no space at the start, and strips none when decoding."""
+    never = {"prepend_scheme": "never", "add_prefix_space": False}
+
+    def without(part: str, kind: str | None, *nodes: _Spec) -> Any:
+        """A part of the spec without its steps of that type, without those `nodes`, and with no prefix space."""
+
+        def change(node: _Spec) -> _Spec | None:
+            is_dropped = node in nodes or (kind and node.get("type") == kind)
+            return None if is_dropped else {key: never.get(key, x) for key, x in node.items()}
+
+        return _map_nodes(spec[part], change)
+
+    normalizer = without("normalizer", "Prepend", _replace_step("▁▁", Regex=r"\A▁"))
+    # T5 drops all spaces and gives each word a new one. When it may add none, it has to keep one of the old.
+    respaces = all(f'"{x}"' in json.dumps(spec["pre_tokenizer"]) for x in ("WhitespaceSplit", "Metaspace"))
+    if respaces:
+        single_spaces = _replace_step("", Regex=r"\s+\z"), _replace_step(" ", Regex=r"\s+")
+        normalizer = _sequence("normalizers", normalizer, *single_spaces)
+    pre_tokenizer = without("pre_tokenizer", "WhitespaceSplit" if respaces else None)
+    return spec | {"normalizer": normalizer, "pre_tokenizer": pre_tokenizer, "decoder": without("decoder", "Strip")}
+
+
+def _map_nodes(node: Any, change: Callable[[_Spec], _Spec | None]) -> Any:
+    """Applies `change` to every dictionary within `node`, innermost first. None removes one from its list."""
+    if isinstance(node, list):
+        return [x for x in (_map_nodes(x, change) for x in node) if x is not None]
+    return change({key: _map_nodes(x, change) for key, x in node.items()}) if isinstance(node, dict) else node
+
+
+def _replace_step(content: str, **pattern: str) -> _Spec:
+    return {"type": "Replace", "pattern": pattern, "content": content}
+
+
+def _sequence(key: str, *steps: _Spec | None) -> Any:
+    return {"type": "Sequence", key: [x for x in steps if x]}

@@ -1,82 +1,103 @@
-"""Moves the decoder's parameters from and to Hugging Face folders, by one table of names for both directions."""
+"""Loads the decoder's parameters from safetensors files, slice by slice. No other format of weights is opened."""
 
-import collections
 import dataclasses
-import json
+import hashlib
 import re
-import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxrl_lm.errors import UserError
-from jaxrl_lm.models._config import DecoderConfig
-from jaxrl_lm.models._decoder import Params
-from jaxrl_lm.models._families import text_part
-from jaxrl_lm.models._heads import load_heads
-from jaxrl_lm.models._hub import CONFIG_AND_TOKENIZER_FILES, read_json
-from jaxrl_lm.models._names import NAMINGS, PREFIXES, UNUSED
-from jaxrl_lm.models._scoring import has_one_score
-from jaxrl_lm.models._tensors import Tensors
-from jaxrl_lm.models._tokenizer import Tokenizer
+from jaxrl_lm.models._decoder import DecoderConfig
+from jaxrl_lm.models._families import FAMILIES
+from jaxrl_lm.models._hub import ADAPTER_FILES, open_safetensors, weight_files
+from jaxrl_lm.models._layers import Params
 
-_HEAD = "lm_head.weight"
-_OUTPUTS = re.compile(r"(lm_head|score|classifier)\.(weight|bias)")
+OPTIONAL_PREFIX = r"((transformer|model|language_model)\.)*"  # Checkpoints differ in whether names begin like this.
+# Constants that old checkpoints store, and the parts that read images.
+IGNORED_TENSORS = re.compile(
+    r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)|(vision_tower|multi_modal_projector)\..*"
+)
+_LM_HEAD = "lm_head.weight"
+_OUTPUT_LAYERS = re.compile(r"(lm_head|score|classifier)\.(weight|bias)")
+
+
+class Tensors:
+    """The tensors of a model folder, or of some `files`, by their names without what the pattern `prefix` matches."""
+
+    def __init__(self, folder: Path, prefix: str, files: Iterable[Path] | None = None) -> None:
+        self.folder = folder
+        self._tensors: dict[str, Any] = {}
+        for file in map(open_safetensors, files or weight_files(folder)):
+            self._tensors |= {re.sub(f"^{prefix}", "", x): file.get_slice(x) for x in file.keys()}  # noqa: SIM118
+
+    def names(self) -> set[str]:
+        return set(self._tensors)
+
+    def check(self, name: str, shape: tuple[int, ...], config: str = "config.json") -> None:
+        """Refuses a tensor that is missing, quantised, or not of the shape that the file `config` implies."""
+        if name not in self._tensors:
+            raise UserError(f"{self.folder}: the weights lack the tensor {name}, which {config} calls for.")
+        if (found := tuple(self._tensors[name].get_shape())) != shape:
+            raise UserError(f"{self.folder}: the tensor {name} has the shape {found}, but {config} implies {shape}.")
+        if (dtype := self._tensors[name].get_dtype()) not in ("F64", "F32", "F16", "BF16"):
+            raise UserError(
+                f"{self.folder}: the tensor {name} is stored as {dtype}. Use weights that are not quantised."
+            )
+
+    def are_equal(self, first: str, second: str) -> bool:
+        """Compares two tensors, a few rows at a time."""
+        shape, other = (self._tensors[name].get_shape() for name in (first, second))
+        spans = ((slice(i, min(i + 256, shape[0])),) for i in range(0, shape[0], 256))
+        return shape == other and all(np.array_equal(self.read(first, x), self.read(second, x)) for x in spans)
+
+    def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> np.ndarray:
+        return np.asarray(self._tensors[name][index], np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Place:
-    """Where a parameter lies in a checkpoint."""
+class TensorLocation:
+    """Where a parameter is stored in a Hugging Face checkpoint."""
 
-    names: tuple[str, ...]  # One per layer if it is stacked.
+    names: tuple[str, ...]  # As transformers writes them. There is one per layer if the parameter is stacked.
     stacked: bool
     transposed: bool
-    part: int  # It is number `part` of `parts` equal pieces of the last axis.
+    part: int  # In a fused tensor, the parameter is number `part` of `parts` equal pieces of the last axis.
     parts: int
 
+    @property
+    def bare_names(self) -> list[str]:
+        return [without_prefix(name) for name in self.names]
 
-def _place(config: DecoderConfig, path: tuple[str, ...]) -> _Place:
-    naming = NAMINGS[config.family]
-    stacked = path[0] == "layers"
-    module = path[stacked]
+
+def without_prefix(name: str) -> str:
+    return re.sub(f"^{OPTIONAL_PREFIX}", "", name)
+
+
+def tensor_location(config: DecoderConfig, path: tuple[str, ...]) -> TensorLocation:
+    """Maps a parameter's path to its tensors. Loading and exporting both go by this."""
+    naming, stacked = FAMILIES[config.family].names, path[0] == "layers"
+    module = path[1] if stacked else path[0]
     name = f"{naming.modules[module]}.{'bias' if path[-1] == 'bias' else 'weight'}"
-    names = tuple(f"{naming.layers}.{i}.{name}" for i in range(config.num_layers)) if stacked else (name,)
+    if stacked:
+        names = tuple(f"{naming.prefix}{naming.layers}.{i}.{name}" for i in range(config.num_layers))
+    else:
+        names = (name if name == _LM_HEAD else naming.prefix + name,)
     fused = [other for other, stored in naming.modules.items() if stored == naming.modules[module]]
-    return _Place(names, stacked, naming.transposed and path[-1] == "kernel", fused.index(module), len(fused))
+    return TensorLocation(names, stacked, naming.transposed and path[-1] == "kernel", fused.index(module), len(fused))
 
 
-def stored_place(config: DecoderConfig, path: tuple[str, ...]) -> _Place:
-    """The place of a layer's parameter, under the names that transformers gives it."""
-    place = _place(config, path)
-    return dataclasses.replace(place, names=tuple(NAMINGS[config.family].prefix + name for name in place.names))
-
-
-def load_params(folder: Path, config: DecoderConfig, abstract: Params, seed: int = 0) -> Params:
-    """Loads parameters with the dtypes and shardings of `abstract`. Each device's shard is read from the file alone.
-
-    A head that the folder lacks is drawn from `seed`.
-    """
-    check_classifier_use(folder, config, abstract)
-    heads = {"heads": load_heads(folder, config, abstract["heads"], seed)} if "heads" in abstract else {}
-    return load_backbone(folder, config, abstract) | heads
-
-
-def check_classifier_use(folder: Path, config: DecoderConfig, abstract: Params) -> None:
-    """A classifier serves only for its one score, as a value head."""
-    if config.classifier and not (has_one_score(config.scoring) and set(abstract.get("heads", ())) == {"value"}):
-        raise UserError(
-            f"{folder} is a classifier, which predicts no tokens. Give it as reward.model, and use a causal language "
-            "model here."
-        )
+def backbone_leaves(params: Params) -> dict[tuple[str, ...], Any]:
+    return {path: x for path, x in flatten_dict(params).items() if path[0] != "heads"}
 
 
 def load_backbone(folder: Path, config: DecoderConfig, abstract: Params) -> Params:
-    """The parameters without any head."""
-    read = open_body(folder, config, abstract)
+    """Loads all parameters but the heads, with the dtypes and shardings of `abstract`. A host reads only its shards."""
+    read = open_backbone(folder, config, abstract)
 
     def load(path: tuple[str, ...], leaf: Any) -> jax.Array:
         shards: dict[str, np.ndarray] = {}  # Devices that hold the same slice share one reading of it.
@@ -88,94 +109,54 @@ def load_backbone(folder: Path, config: DecoderConfig, abstract: Params) -> Para
 
         return jax.make_array_from_callback(leaf.shape, leaf.sharding, shard)
 
-    return unflatten_dict({path: load(path, leaf) for path, leaf in _decoder_leaves(abstract).items()})
+    return unflatten_dict({path: load(path, leaf) for path, leaf in backbone_leaves(abstract).items()})
 
 
-def open_body(folder: Path, config: DecoderConfig, abstract: Params) -> Callable[..., np.ndarray]:
-    """Checks the files, and gives a function from a parameter's path and a slice per axis to float32 numbers."""
-    tensors = Tensors(folder, PREFIXES)
-    leaves = _decoder_leaves(abstract)
-    places = {path: _place(config, path) for path in leaves}
-    for path, place in places.items():
-        *rest, last = leaves[path].shape[place.stacked :]
-        shape = (*rest, last * place.parts)
-        for name in place.names:
-            tensors.check(name, shape[::-1] if place.transposed else shape)
-    _check_nothing_is_left(tensors, places, but_outputs=config.classifier is not None)
-    return lambda path, index: _read_shard(tensors, places[path], leaves[path].shape, index)
-
-
-def _decoder_leaves(params: Params) -> dict[tuple[str, ...], Any]:
-    return {path: x for path, x in flatten_dict(params).items() if path[0] != "heads"}
-
-
-def _check_nothing_is_left(tensors: Tensors, places: dict[tuple[str, ...], _Place], but_outputs: bool) -> None:
-    used = {name for place in places.values() for name in place.names}
-    left = {name for name in tensors.names() - used if not UNUSED.fullmatch(name)}
-    left = {name for name in left if not (but_outputs and _OUTPUTS.fullmatch(name))}
-    if _HEAD in left and tensors.are_equal(_HEAD, places["embedding",].names[0]):
-        left.remove(_HEAD)  # A second copy of a tied embedding.
-    if left:
+def open_backbone(folder: Path, config: DecoderConfig, abstract: Params) -> Callable[..., np.ndarray]:
+    """Checks the files, and returns a function from a parameter's path and a slice per axis to float32 numbers."""
+    tensors, leaves = Tensors(folder, OPTIONAL_PREFIX), backbone_leaves(abstract)
+    locations = {path: tensor_location(config, path) for path in leaves}
+    unused = {name for name in tensors.names() if not IGNORED_TENSORS.fullmatch(name)}
+    for path, location in locations.items():
+        *rest, last = leaves[path].shape[1:] if location.stacked else leaves[path].shape
+        shape = (*rest, last * location.parts)
+        for name in location.bare_names:
+            tensors.check(name, shape[::-1] if location.transposed else shape)
+            unused.discard(name)
+    if config.classifier:
+        unused = {name for name in unused if not _OUTPUT_LAYERS.fullmatch(name)}
+    if _LM_HEAD in unused and tensors.are_equal(_LM_HEAD, locations["embedding",].bare_names[0]):
+        unused.remove(_LM_HEAD)  # A second copy of a tied embedding.
+    if unused:
         raise UserError(
-            f"{tensors.folder}: the weights hold {min(left)}, which the language model in config.json has no place "
+            f"{folder}: the weights hold {min(unused)}, which the language model in config.json has no place "
             "for. Use a causal language model whose config matches its weights."
         )
+    return lambda path, index: _read_shard(tensors, locations[path], leaves[path].shape, index)
 
 
-def _read_shard(tensors: Tensors, place: _Place, shape: tuple[int, ...], index: tuple[slice, ...] | None) -> np.ndarray:
-    assert index is not None
+def _read_shard(tensors: Tensors, location: TensorLocation, shape: tuple[int, ...], index: Any) -> np.ndarray:
     spans = [slice(*span.indices(size)[:2]) for span, size in zip(index, shape, strict=True)]
-    names = place.names[spans.pop(0)] if place.stacked else place.names
-    offset = place.part * shape[-1]
+    names = location.bare_names[spans.pop(0)] if location.stacked else location.bare_names
+    offset = location.part * shape[-1]
     spans[-1] = slice(spans[-1].start + offset, spans[-1].stop + offset)
-    if place.transposed:
+    if location.transposed:
         pieces = [tensors.read(name, tuple(spans[::-1])).T for name in names]
     else:
         pieces = [tensors.read(name, tuple(spans)) for name in names]
-    return np.stack(pieces) if place.stacked else pieces[0]
+    return np.stack(pieces) if location.stacked else pieces[0]
 
 
-def copy_config_and_tokenizer(source: Path, target: Path) -> None:
-    """Makes `target` a folder with just the config and tokenizer files of `source`."""
-    shutil.rmtree(target, ignore_errors=True)
-    target.mkdir(parents=True)
-    for name in CONFIG_AND_TOKENIZER_FILES:
-        if (source / name).is_file():
-            shutil.copyfile(source / name, target / name)
-
-
-def write_stop_ids(folder: Path, *, always_generation_config: bool = False) -> None:
-    """Makes both configs list every token that ends a reply. A base model's lack the one that ends a turn."""
-    stop_ids = set(Tokenizer(folder).stop_ids)
-    path, generation_path = folder / "config.json", folder / "generation_config.json"
-    hf = read_json(path)
-    # Without a generation config, transformers makes one from these keys of the model's.
-    inherited = {key: x for key, x in text_part(hf).items() if key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    generation = read_json(generation_path) if generation_path.is_file() else inherited
-    listed = generation.get("eos_token_id")
-    listed = [] if listed is None else listed if isinstance(listed, list) else [listed]
-    if missing := sorted(stop_ids - set(listed)):
-        generation["eos_token_id"] = hf["eos_token_id"] = listed + missing
-        path.write_text(json.dumps(hf, indent=2) + "\n")
-    if missing or always_generation_config:
-        generation_path.write_text(json.dumps(generation, indent=2) + "\n")
-
-
-class Part(NamedTuple):
-    """What one parameter gives to a tensor of a checkpoint."""
-
-    path: tuple[str, ...]
-    array: Any
-    layer: int | None  # Of a stacked parameter.
-    transposed: bool
-
-
-def stored_parts(config: DecoderConfig, params: Params) -> dict[str, list[Part]]:
-    """By the name that transformers gives a tensor, the parts that follow each other along its last axis."""
-    parts: dict[str, dict[int, Part]] = collections.defaultdict(dict)
-    for path, array in sorted(_decoder_leaves(params).items()):  # All hosts need the same order.
-        place = _place(config, path)
-        for layer, short in enumerate(place.names):
-            name = short if short == _HEAD else NAMINGS[config.family].prefix + short
-            parts[name][place.part] = Part(path, array, layer if place.stacked else None, place.transposed)
-    return {name: [own[number] for number in sorted(own)] for name, own in parts.items()}
+def fingerprint_weights(folder: Path) -> str | None:
+    """A digest of 256 pages spread over each weight file, which any training changes. None if the files are absent."""
+    paths = sorted(folder.glob("model*.safetensors"))
+    if not paths:
+        return None
+    paths += [folder / name for name in ADAPTER_FILES if (folder / name).is_file()]  # The heads are among them.
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            for offset in np.linspace(0, path.stat().st_size, 256, endpoint=False, dtype=np.int64).tolist():
+                file.seek(offset)
+                digest.update(file.read(4096))
+    return digest.hexdigest()

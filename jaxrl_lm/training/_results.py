@@ -70,8 +70,7 @@ def _save(folder: RunFolder, role: str, model: Model, dtype: str) -> None:
 
     def write_adapter(params: Params) -> None:
         assert model.base
-        with files.staged(folder.adapter_of(role)) as target:
-            save_adapter(target, source, config, params, model.base, model.head_info)
+        save_adapter(folder.adapter_of(role), source, config, params, model.base, model.head_info)
 
     if model.base:
         on_leader_with(model.params, write_adapter)

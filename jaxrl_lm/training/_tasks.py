@@ -20,13 +20,12 @@ from jaxrl_lm.data import (
     tokenizer_for,
 )
 from jaxrl_lm.errors import UserError
-from jaxrl_lm.judges import encode_comparison, until_last_reply, with_scoring
+from jaxrl_lm.judges import encode_comparison, strip_trailing_padding, until_last_reply, with_scoring
 from jaxrl_lm.models import (
     Scoring,
     Text,
     Tokenizer,
     common_prefix_length,
-    strip_trailing_padding,
     to_conversation,
     without_early_turns,
 )

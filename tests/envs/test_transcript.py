@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxrl_lm.envs import History, Renderer, ResetResult, as_messages
-from jaxrl_lm.models._template import Template
+from jaxrl_lm.models._chat import ChatTemplate
 from tests import tiny
 from tests.models.test_chat import FORGETFUL, MOVING_SYSTEM, SYSTEM, tokenizer_with
 
@@ -24,8 +24,8 @@ RARE = ["/off", "/on", "", "<think>hm</think>so", "<tool_response>1</tool_respon
 
 def check_game(tokenizer, monkeypatch, turns=40):
     """Gives the most messages that were rendered at once in the second half of the game."""
-    rng, sizes, apply = np.random.default_rng(0), [], Template.apply
-    monkeypatch.setattr(Template, "apply", lambda *x: sizes.append(len(x[1])) or apply(*x))
+    rng, sizes, apply = np.random.default_rng(0), [], ChatTemplate.apply
+    monkeypatch.setattr(ChatTemplate, "apply", lambda *x: sizes.append(len(x[1])) or apply(*x))
     writer = Renderer(tokenizer, ResetResult([SYSTEM, *as_messages("Play.")], None), chat=True)
     history, earlier, most = History(writer, None), list(writer.prompt), 0
     for turn in range(turns):

@@ -58,7 +58,7 @@ def check(root, local):
 
     import jaxrl_lm
     from jaxrl_lm import UserError, files
-    from jaxrl_lm.models import _shards
+    from jaxrl_lm.models import _export
     from jaxrl_lm.runtime._compilation import _RunCache
     from jaxrl_lm.training import RunFolder, complete_steps, read_records
     from tests import tiny
@@ -85,7 +85,7 @@ def check(root, local):
     expected = jaxrl_lm.train("grpo", local, own)
     losses = [[x["loss"] for x in records] for records in (read_records(folder.metrics), expected.metrics)]
     np.testing.assert_allclose(*losses, atol=1e-5)
-    _shards.MOST_BYTES = 30_000
+    _export._MAX_SHARD_BYTES = 30_000
     exported = jaxrl_lm.export(folder.path, "gs://bucket/exported")
     assert len(list(exported.glob("model-*.safetensors"))) > 2
     for path in (folder.model, exported):
@@ -93,7 +93,7 @@ def check(root, local):
     Cluster(["call", "export_in_shards", root, "gs://bucket/halves"]).succeed()
     scenarios.check_shards(root, files.as_path("gs://bucket/halves"), writers=2)
     for dtype, most in (("bfloat16", 30_000), ("float32", 10**9)):  # Nothing of the earlier export is left.
-        _shards.MOST_BYTES = most
+        _export._MAX_SHARD_BYTES = most
         jaxrl_lm.train("grpo", folder.path, remote | {"export_dtype": dtype})
         assert (folder.model / "model.safetensors").exists() != any(folder.model.glob("model-*"))
         assert json.loads((folder.model / "config.json").read_text())["dtype"] == dtype
@@ -123,12 +123,20 @@ def check(root, local):
         jaxrl_lm.load_model("gs://bucket/none")
 
 
+def check_exports(root):
+    from jaxrl_lm import files
+    from tests.models.interrupted import check_no_failure_loses_an_export
+
+    for adapter in (False, True):
+        check_no_failure_loses_an_export(root / "critic", files.as_path(f"gs://bucket/my run/{adapter}"), adapter)
+
+
 if __name__ == "__main__" and not sys.argv[1:]:
     serve()
 elif __name__ == "__main__":
     os.environ |= SWITCHES
     process = start_emulator()
     try:
-        check(*map(Path, sys.argv[1:]))
+        globals()[sys.argv[1]](*map(Path, sys.argv[2:]))
     finally:
         process.kill()

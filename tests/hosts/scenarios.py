@@ -16,7 +16,7 @@ import safetensors
 
 import jaxrl_lm
 from jaxrl_lm import search
-from jaxrl_lm.models import _shards
+from jaxrl_lm.models import _export
 from tests import tiny
 from tests.checking import faults
 from tests.envs.games import Echo
@@ -108,16 +108,17 @@ def decode(root, where):
 
 def export_in_shards(root, out, apart=""):
     """Each host notes the files that it writes. If they are `apart`, `out` means another folder to each."""
-    written, write_file = Path(root, f"written.{jax.process_index()}"), _shards.write_file
+    written, write_file = Path(root, f"written.{jax.process_index()}"), _export._write_tensors
     written.write_text("")
 
     def noted_write(path, *arguments):
-        written.write_text(f"{written.read_text()} {path.name}")
+        if path.name.startswith("model"):
+            written.write_text(f"{written.read_text()} {path.name}")
         write_file(path, *arguments)
 
     if apart:
         os.chdir(tempfile.mkdtemp(dir=root) if jax.process_index() else root)
-    with mock.patch.multiple(_shards, write_file=noted_write, MOST_BYTES=30_000, LEAST_BYTES=0):
+    with mock.patch.multiple(_export, _write_tensors=noted_write, _MAX_SHARD_BYTES=30_000, _MIN_SHARD_BYTES=0):
         jaxrl_lm.export(jaxrl_lm.load_model(f"{root}/critic"), out, dtype="bfloat16")
 
 

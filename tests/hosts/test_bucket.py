@@ -17,11 +17,20 @@ from jaxrl_lm.files import write_atomically
 from tests.helpers import ROOT, run
 
 
-@pytest.mark.verify
-def test_two_hosts_train_stop_and_resume_in_an_emulated_bucket(root, tmp_path):
+def in_emulator(check, *paths):
     if subprocess.run(["unshare", "-rn", "true"], capture_output=True).returncode:
         pytest.skip("The cloud clients are only run without a network, which needs user namespaces.")
-    run(["unshare", "-rn", sys.executable, "-m", "tests.hosts.bucket", root, tmp_path], cwd=ROOT)
+    run(["unshare", "-rn", sys.executable, "-m", "tests.hosts.bucket", check, *paths], cwd=ROOT)
+
+
+@pytest.mark.verify
+def test_no_failure_of_an_export_to_a_bucket_loses_the_one_that_it_replaces(root):
+    in_emulator("check_exports", root)
+
+
+@pytest.mark.verify
+def test_two_hosts_train_stop_and_resume_in_an_emulated_bucket(root, tmp_path):
+    in_emulator("check", root, tmp_path)
     assert "my run" in (tmp_path / "remote.html").read_text()
 
 

@@ -6,8 +6,9 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm.config import resolve
-from jaxrl_lm.judges._texts import plain
-from jaxrl_lm.models import Tokenizer, encode_comparison
+from jaxrl_lm.judges import encode_comparison
+from jaxrl_lm.judges._models import plain_texts
+from jaxrl_lm.models import Tokenizer
 from jaxrl_lm.training import make_plan
 from tests import tiny
 from tests.helpers import single_device
@@ -46,7 +47,10 @@ def test_a_reward_model_scores_the_tokens_that_it_is_trained_on(tmp_path, settin
 
 def test_judges_without_a_template_read_calls_reasoning_and_prefills(llama):
     tokenizer, reasoned = Tokenizer(llama), [{"role": "assistant", "content": "x", "reasoning_content": "hm"}]
-    assert plain(chat("a"), [CALLER]) == ("a\n", TIDE) and plain(chat("a", "It is"), " red") == ("a\nIt is", " red")
+    assert plain_texts(chat("a"), [CALLER]) == ("a\n", TIDE) and plain_texts(chat("a", "It is"), " red") == (
+        "a\nIt is",
+        " red",
+    )
 
     def question(prompt, first, second):
         return tokenizer.decode(encode_comparison(tokenizer, None, prompt, first, second, 999)[0][0], [])

@@ -7,8 +7,8 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.judges import FollowUpReward, PairwiseJudge
-from jaxrl_lm.models import Tokenizer, encode_comparison
+from jaxrl_lm.judges import FollowUpReward, PairwiseJudge, encode_comparison
+from jaxrl_lm.models import Tokenizer
 from tests import tiny
 from tests.helpers import single_device
 from tests.judges.bench import Bench, texts_of, write_classifier

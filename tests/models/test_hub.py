@@ -14,7 +14,7 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm import UserError, cli
 from jaxrl_lm.api._loading import PastRun
-from jaxrl_lm.models import _hub, _revisions
+from jaxrl_lm.models import _hub
 from tests import tiny
 from tests.helpers import flat
 
@@ -59,7 +59,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(_revisions, "time", types.SimpleNamespace(sleep=server.pauses.append))
+    monkeypatch.setattr(_hub, "time", types.SimpleNamespace(sleep=server.pauses.append))
 
     def move_to_another_machine(name):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / name))
@@ -97,11 +97,11 @@ def test_a_hub_that_stays_busy_ends_the_command_with_the_status_for_trying_later
 
 
 def test_a_data_set_stays_at_the_commit_that_was_read_first(hub):
-    with _revisions.pin_revisions({}) as commits:
-        assert _revisions.dataset_revision("org/rows", None) == OLD
+    with _hub.pin_revisions({}) as commits:
+        assert _hub.dataset_revision("org/rows", None) == OLD
     hub.refs["main"] = NEW
-    with _revisions.pin_revisions(commits):
-        assert [_revisions.dataset_revision("org/rows", x) for x in (None, "v2")] == [OLD, NEW]
+    with _hub.pin_revisions(commits):
+        assert [_hub.dataset_revision("org/rows", x) for x in (None, "v2")] == [OLD, NEW]
 
 
 def test_a_run_reads_the_commit_that_it_began_with(hub, settings_for, tmp_path, one_device):

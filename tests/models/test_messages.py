@@ -14,7 +14,7 @@ from jaxrl_lm import UserError
 from jaxrl_lm.config import parse_value, resolve
 from jaxrl_lm.data import RowEncoder, StreamedExamples, add_targets, encode, prompt_to_sample, read_table
 from jaxrl_lm.envs._tools import find_calls
-from jaxrl_lm.models import Tokenizer, _scored_text, normalize_messages
+from jaxrl_lm.models import Tokenizer, encode_within, message_text, normalize_messages
 from jaxrl_lm.training import make_plan
 from tests import tiny
 from tests.helpers import single_device, vowels
@@ -136,7 +136,7 @@ def test_every_spelling_of_a_call_has_the_same_normal_form(spelling):
 @given(st.dictionaries(st.text(), st.text() | st.just("</tool_call>") | st.integers() | st.none(), max_size=3))
 def test_the_tool_environment_reads_a_call_as_it_is_written(arguments):
     function = {"name": "tide", "arguments": arguments}
-    [call] = find_calls(_scored_text.message_text(CALLER | {"tool_calls": [function]}))
+    [call] = find_calls(message_text(CALLER | {"tool_calls": [function]}))
     assert (call.name, call.arguments) == ("tide", arguments)
 
 
@@ -291,7 +291,7 @@ def test_a_judge_reads_the_reasoning_and_a_well_formed_conversation_of_any_lengt
     tokenizer, messages = tokenizer_of(R1), chat("a", "x", "b" + "-" * 40 + "c", "hm</think>y")
 
     def read(limit):
-        ids = _scored_text.encode_within(messages, lambda x: _scored_text.conversation_ids(tokenizer, x), limit)
+        ids = encode_within(messages, tokenizer.encode_conversation, limit)
         return "".join(tokenizer.pieces(ids))
 
     reply = "<|end|>[assistant]<think>\nhm</think>y<|end|>"

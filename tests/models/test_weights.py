@@ -8,8 +8,8 @@ import safetensors.numpy
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.models import _precision
-from jaxrl_lm.models._tensors import Tensors
+from jaxrl_lm.models import _layers
+from jaxrl_lm.models._weights import Tensors
 from tests import tiny
 from tests.helpers import distance, single_device
 
@@ -130,9 +130,9 @@ def test_broken_folders(tmp_path):
 
 @pytest.mark.parametrize("emulated", [False, True])
 def test_bfloat16_products_round_their_operands_and_nothing_else(monkeypatch, emulated):
-    monkeypatch.setattr(_precision, "_cpu_lacks_bfloat16", lambda: emulated)
+    monkeypatch.setattr(_layers, "_cpu_lacks_bfloat16", lambda: emulated)
     a, b, cotangent = (np.random.default_rng(i).standard_normal((9, 9), np.float32) for i in range(3))
-    value, pull = jax.vjp(lambda a, b: _precision.einsum("ij,jk->ik", a, b, jnp.bfloat16), a, b)
+    value, pull = jax.vjp(lambda a, b: _layers.einsum("ij,jk->ik", a, b, jnp.bfloat16), a, b)
     a, b, rounded = (np.float64(x.astype(jnp.bfloat16)) for x in (a, b, cotangent))
     assert distance((value, *pull(cotangent)), (a @ b, rounded @ b.T, a.T @ rounded)) < 1e-6
 
@@ -141,10 +141,10 @@ def test_bfloat16_products_round_their_operands_and_nothing_else(monkeypatch, em
     "equation", ["bgnk,bkd->bgnd", "bghnk,bhkd->bghnd", "bghnk,bghkd->bghnd", "bgd,bgk->kd", "bhnk,bhng->bhgk"]
 )
 def test_bfloat16_products_run_in_any_order_of_axes(monkeypatch, equation):
-    monkeypatch.setattr(_precision, "_cpu_lacks_bfloat16", lambda: False)
+    monkeypatch.setattr(_layers, "_cpu_lacks_bfloat16", lambda: False)
     sizes, rng = dict(zip("bghnkd", (2, 8, 3, 3, 96, 64), strict=True)), np.random.default_rng(0)
     a, b = (rng.integers(-3, 4, [sizes[x] for x in term]) * 1.0 for term in equation.split("->")[0].split(","))
-    actual = jax.jit(lambda a, b: _precision.einsum(equation, a, b, jnp.bfloat16))(a, b)
+    actual = jax.jit(lambda a, b: _layers.einsum(equation, a, b, jnp.bfloat16))(a, b)
     np.testing.assert_array_equal(actual, np.einsum(equation, a, b))
 
 

@@ -18,7 +18,7 @@ import tokenizers
 
 from jaxrl_lm import UserError
 from jaxrl_lm.data import encode, read_table
-from jaxrl_lm.models import Tokenizer, conversation_ids, load_hf_tokenizer, to_conversation
+from jaxrl_lm.models import Tokenizer, load_hf_tokenizer, to_conversation
 from tests import tiny
 
 if not (_trl := importlib.util.find_spec("trl")):
@@ -182,7 +182,7 @@ def trained_turns(tokenizer, group):
         starts, ends = ([i for i in places if i + step not in places] for step in (-1, 1))
         for start, end in zip(starts, ends, strict=True):
             assert [x in tokenizer.stop_ids for x in ids[start : end + 1]] == [False] * (end - start) + [True]
-            yield tuple(tokenizer._continuing.decode(x, False) for x in (ids[:start], ids[start : end + 1]))
+            yield tuple(tokenizer._in_middle.decode(x, False) for x in (ids[:start], ids[start : end + 1]))
 
 
 def test_every_family_has_templates():
@@ -208,7 +208,7 @@ def test_whatever_is_sampled_reaches_a_reward_model_and_is_trained_whole(loaded)
         pieces = ["<think>", "</think>", "</think>", "\n", " ", "<tool_call>", '"']
         text = "".join(rng.sample(words + rng.choices(pieces, k=4), 7))
         tokenizer = ours.with_template_inputs(kwargs={"enable_thinking": bool(i % 2)})
-        read = conversation_ids(tokenizer, to_conversation(question, text))
+        read = tokenizer.encode_conversation(to_conversation(question, text))
         for ids in (read, tokenizer.encode_episode(question, text)[0]):
             assert re.findall(r"w\dx", ours.decode(ids, [])) == re.findall(r"w\dx", text), text
 

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import jaxrl_lm
 from jaxrl_lm.judges import ProcessRewardModel
-from jaxrl_lm.models import _shards, read_decoder_config
+from jaxrl_lm.models import _export, read_decoder_config
 from tests import tiny
 from tests.helpers import distance, tiered, vowels
 from tests.models.published import PARAMETERS, published
@@ -174,14 +174,14 @@ def test_gradients(tmp_path, case):
 
 @pytest.mark.slow
 def test_an_export_in_several_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(_shards, "MOST_BYTES", 40_000)
+    monkeypatch.setattr(_export, "_MAX_SHARD_BYTES", 40_000)
     exported = assert_same_before_and_after_export(write(tmp_path / "model", SIZES | CASES["qwen2"]))
     assert len(list(exported.glob("model-*.safetensors"))) > 3
 
 
 @pytest.mark.slow
 def test_transformers_loads_an_export_in_the_models_own_dtype(tmp_path, monkeypatch):
-    monkeypatch.setattr(_shards, "MOST_BYTES", 40_000)
+    monkeypatch.setattr(_export, "_MAX_SHARD_BYTES", 40_000)
     folder = write(tmp_path / "model", SIZES | CASES["qwen2"] | {"torch_dtype": "bfloat16"})
     exported = jaxrl_lm.export(jaxrl_lm.load_model(folder), tmp_path / "exported", dtype="auto")
     ours, info = transformers.AutoModelForCausalLM.from_pretrained(exported, dtype="auto", output_loading_info=True)

@@ -4,7 +4,7 @@ import pytest
 
 from jaxrl_lm import UserError
 from jaxrl_lm.models import HeadInfo
-from jaxrl_lm.models._head_meanings import write_head_info
+from jaxrl_lm.models._export import _write_heads
 from tests import tiny
 from tests.helpers import trainer_for
 from tests.judges.bench import write_classifier
@@ -28,7 +28,7 @@ OWN = HeadInfo(("mine.py:loss",), ("finished",))
 )
 def test_a_frozen_head_must_suit_its_stage(tmp_path, settings_for, one_device, recipe, meaning, refusal):
     critic = write_classifier(tmp_path, "Sequence", 1, pad_token_id=tiny.EOS)
-    write_head_info(critic, {"value": meaning} if meaning else {})
+    _write_heads(critic, None, {"value": meaning} if meaning else {})
     settings = settings_for(data__path=tiny.SCORED, roles__critic__path=str(critic))
     if refusal:
         with pytest.raises(UserError, match=refusal):

@@ -7,9 +7,9 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import search
-from jaxrl_lm.judges._reading import load_frozen
+from jaxrl_lm.judges._models import load_frozen
 from jaxrl_lm.models import locate_model, read_classifier_head
-from jaxrl_lm.models._scoring import as_value_head
+from jaxrl_lm.models._heads import as_value_head
 from jaxrl_lm.recipes import _names
 from tests import tiny
 from tests.helpers import flat, trainer_for, vowels, without_timing
@@ -24,7 +24,7 @@ def load_classifier(path):
     """As a judge loads it, with its one score as a value head."""
     model = load_frozen(path, None)
     config = model.decoder.config
-    head = as_value_head(*read_classifier_head(locate_model(path), config.family, config.scoring, config.width))
+    head = as_value_head(*read_classifier_head(locate_model(path), config))
     return model.with_params(model.params | {"heads": {"value": head}})
 
 

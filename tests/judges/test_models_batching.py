@@ -10,7 +10,7 @@ from flax.traverse_util import flatten_dict
 import jaxrl_lm
 from jaxrl_lm import UserError
 from jaxrl_lm.judges import FollowUpReward, PairwiseJudge, ProcessRewardModel
-from jaxrl_lm.models import DistilBert, read_classifier_config
+from jaxrl_lm.models import DistilBert
 from tests import tiny
 from tests.helpers import single_device
 from tests.judges.bench import write_classifier
@@ -28,7 +28,7 @@ def write_distilbert(folder):
     sizes = {"dim": 32, "hidden_dim": 48, "n_layers": 1, "n_heads": 2, "max_position_embeddings": 64}
     config = {"model_type": "distilbert", "vocab_size": tiny.VOCAB, "id2label": {"0": "bad", "1": "good"}, **sizes}
     (folder / "config.json").write_text(json.dumps(config))
-    model, rng = DistilBert(read_classifier_config(folder)), np.random.default_rng(0)
+    model, rng = DistilBert.from_config(folder), np.random.default_rng(0)
     shapes = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 1), int), np.ones(1, int))["params"]
     weights = {
         f"{module}.{'bias' if leaf == 'bias' else 'weight'}": rng.normal(

@@ -9,7 +9,7 @@ import jaxrl_lm
 from jaxrl_lm import UserError, advantages
 from jaxrl_lm.config import resolve
 from jaxrl_lm.judges import TrainerProgress
-from jaxrl_lm.judges._spans import token_bounds
+from jaxrl_lm.judges._grader import token_bounds
 from jaxrl_lm.rollouts import RolloutLog
 from jaxrl_lm.runtime import Trajectory
 from tests import tiny

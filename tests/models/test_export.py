@@ -1,17 +1,17 @@
 """What other programs find in an exported folder."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import jaxrl_lm
-from jaxrl_lm import UserError
-from jaxrl_lm.models import Tokenizer, _shards, import_transformers
+from jaxrl_lm import UserError, files
+from jaxrl_lm.models import Tokenizer, _export, import_transformers
 from tests import tiny
 from tests.helpers import single_device, vowels
 from tests.judges.bench import write_classifier
+from tests.models.interrupted import check_no_failure_loses_an_export
 
 CHAT = [{"messages": [{"role": "user", "content": "Name a bird."}, {"role": "assistant", "content": "A wren."}]}]
 
@@ -111,22 +111,27 @@ def test_an_export_that_cannot_be_right_is_refused_and_leaves_no_model(llama, tm
     assert not out.exists()
 
 
+@pytest.mark.parametrize("adapter", [False, True])
+def test_no_failure_of_an_export_loses_the_one_that_it_replaces(critic, tmp_path, adapter):
+    check_no_failure_loses_an_export(critic, tmp_path / "out", adapter)
+
+
 @pytest.mark.slow
 def test_a_finished_run_is_exported_again_in_another_dtype_and_never_as_a_mixture(
     tmp_path, settings_for, one_device, monkeypatch
 ):
     settings, model = settings_for(steps=1, lora__rank=2), tmp_path / "model"
     jaxrl_lm.train("sft", tmp_path, settings)
-    exact, replace = tiny.read_weights(model), Path.replace
+    exact, move = tiny.read_weights(model), files.move
 
     def cut_short(path, target):
         if target.name.startswith("model-00002"):
             raise KeyboardInterrupt
-        return replace(path, target)
+        return move(path, target)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_shards, "MOST_BYTES", 30_000)
-        patch.setattr(Path, "replace", cut_short)
+        patch.setattr(_export, "_MAX_SHARD_BYTES", 30_000)
+        patch.setattr(files, "move", cut_short)
         jaxrl_lm.train("sft", tmp_path, settings | {"export_dtype": "float16"})
     assert not (model / "config.json").exists()
 

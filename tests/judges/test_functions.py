@@ -43,7 +43,7 @@ def test_an_async_function_works_inside_a_running_event_loop():
         (lambda **_: ["1", "2"], "must return a list"),
         (lambda **_: [[1, 2], [3, 4]], "must return a list"),
         (lambda **_: [1, float("inf")], "infinite"),
-        (lambda **_: 1 / 0, r"raised ZeroDivisionError: division by zero \(.*test_function.py, line \d+\)"),
+        (lambda **_: 1 / 0, r"raised ZeroDivisionError: division by zero \(.*test_functions.py, line \d+\)"),
         (lambda solution: [], "takes solution, which is not a column"),
     ],
 )
