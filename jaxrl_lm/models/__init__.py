@@ -43,15 +43,14 @@ from jaxrl_lm.models._hub import (
     retry_hub_request,
 )
 from jaxrl_lm.models._layers import (
-    PRODUCT,
-    TRANSPOSED,
+    CUSTOM_MATMULS,
+    LORA_A,
     Params,
     attention,
     einsum,
     parse_dtype,
     soft_cap,
     straight_through,
-    transposed_product,
 )
 from jaxrl_lm.models._lora import (
     Lora,

@@ -29,8 +29,9 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 INIT = nn.initializers.normal(0.02)
 # The keys, beside a kernel, of an adapter's `[in, rank]` and `[rank, out]` factors, and of its `LoraLink`.
 LORA_A, LORA_B, LORA_LINK = "lora_a", "lora_b", "lora_link"
-TRANSPOSED = "transposed"  # In place of a float32 kernel, the sampler may hold it as `[out, in]`.
-PRODUCT = "product"  # Beside a kernel, the sampler may put a static function that multiplies the input by a matrix.
+# Beside a kernel, the sampler may put static functions `(x, matrix, dtype)` that replace the products with "kernel" and
+# `LORA_A`, by those names. The matrix may then be stored in whatever way its function expects.
+CUSTOM_MATMULS = "matmuls"
 
 
 def parse_dtype(name: str) -> Any:
@@ -125,11 +126,9 @@ class Linear(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        product: Callable[..., jax.Array] | None = self.get_variable("params", PRODUCT)
-        if self.has_variable("params", TRANSPOSED):
-            y = transposed_product(x, self.get_variable("params", TRANSPOSED))
-        elif product:
-            y = product(x, self.get_variable("params", "kernel"), self.dtype)
+        matmuls: dict[str, Callable[..., jax.Array]] = self.get_variable("params", CUSTOM_MATMULS, {})
+        if "kernel" in matmuls:
+            y = matmuls["kernel"](x, self.get_variable("params", "kernel"), self.dtype)
         else:
             kernel = self.param("kernel", INIT, (x.shape[-1], self.features))
             # With rows and tokens apart, XLA transposes the cotangent for the kernel's gradient. That is slow on a CPU.
@@ -139,20 +138,9 @@ class Linear(nn.Module):
             assert isinstance(self.parent, nn.Module)
             owner: dict[str, jax.Array] = self.parent.get_variable("params", link.owner)
             a, b = owner[LORA_A], self.variables["params"][LORA_B]
-            low = product(x, a, self.dtype) if product else einsum("bti,ir->btr", x, a, self.dtype)
+            low = matmuls.get(LORA_A, functools.partial(einsum, "bti,ir->btr"))(x, a, self.dtype)
             y += einsum("btr,ro->bto", low, b, self.dtype) * (link.alpha / len(b))
         return y + self.param("bias", nn.initializers.zeros, (self.features,)) if self.use_bias else y
-
-
-def transposed_product(x: jax.Array, matrix: jax.Array) -> jax.Array:
-    """`x @ matrix.T` in float32, for a few rows on a CPU.
-
-    XLA's kernel packs its right operand at every call, and reads the left one where it lies. The barriers keep the
-    matrix on the left.
-    """
-    columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
-    product = jax.lax.optimization_barrier(einsum("oi,ib->ob", matrix, columns, jnp.float32))
-    return product.T.reshape(*x.shape[:-1], -1)
 
 
 class OffsetRMSNorm(nn.Module):

@@ -14,14 +14,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrl_lm.models import (
-    PRODUCT,
-    TRANSPOSED,
+    CUSTOM_MATMULS,
+    LORA_A,
     Decoder,
     Params,
     cast_matrices,
     einsum,
     soft_cap,
-    transposed_product,
     unembedding,
     unstack,
 )
@@ -72,7 +71,8 @@ class SamplerWeights:
             for rules in (TRAINING, GATHERED):  # The first has the weights rounded before they are gathered.
                 params = jax.lax.with_sharding_constraint(params, param_shardings(mesh, params, rules))
         if mesh.shape["tensor"] > 2:  # A sum of two parts has only one order.
-            split = {name: params["layers"][name] | {PRODUCT: _OrderedProduct(mesh)} for name in ("output", "down")}
+            matmuls = dict.fromkeys(("kernel", LORA_A), _OrderedProduct(mesh))
+            split = {name: params["layers"][name] | {CUSTOM_MATMULS: matmuls} for name in ("output", "down")}
             params["layers"] = params["layers"] | split
         if decoder.unroll:
             params["layers"] = unstack(params["layers"])
@@ -96,7 +96,7 @@ class SamplerWeights:
     def logits(self, hidden: jax.Array, spread: bool = False) -> jax.Array:
         """Float32 logits. A device gets its shard's rows whole or, with `spread`, its own part of them."""
         if cpu.streams_weights(self.decoder):
-            return soft_cap(transposed_product(hidden, self.matrix), self.decoder.config.logit_softcap)
+            return soft_cap(_TransposedProduct()(hidden, self.matrix, jnp.float32), self.decoder.config.logit_softcap)
         matrix = self.matrix.T if cpu.transposes_unembedding(self.decoder, self.mesh) else self.matrix
         # Asked at once for whole logits, XLA would gather the matrix instead of them, for every token.
         split = constrain(self.mesh, self.decoder.logits(hidden, matrix), ("rows", None, "vocab"))
@@ -138,10 +138,25 @@ def spread_rows(mesh: Mesh, rows: int) -> NamedSharding:
     return sharding(mesh, (rows,), ("rows",), TRAINING if rows % mesh.size else {"rows": mesh.axis_names})
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _TransposedProduct:
+    """`x @ matrix.T`, for a few rows on a CPU.
+
+    XLA's kernel packs its right operand at every call, and reads the left one where it lies. The barriers keep the
+    matrix on the left.
+    """
+
+    def __call__(self, x: jax.Array, matrix: jax.Array, dtype: Any) -> jax.Array:
+        columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
+        product = jax.lax.optimization_barrier(einsum("oi,ib->ob", matrix, columns, dtype))
+        return product.T.reshape(*x.shape[:-1], -1)
+
+
 def _transpose_kernel(layer: Params) -> Params:
     if "kernel" not in layer:
         return layer
-    return {name: x for name, x in layer.items() if name != "kernel"} | {TRANSPOSED: layer["kernel"].T}
+    return layer | {"kernel": layer["kernel"].T, CUSTOM_MATMULS: {"kernel": _TransposedProduct()}}
 
 
 def _reshard(params: Params, source: Mesh, mesh: Mesh) -> Params:
