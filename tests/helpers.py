@@ -12,8 +12,8 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm.config import resolve
 from jaxrl_lm.rollouts import best_first, run_programs
-from jaxrl_lm.training import Trainer, make_plan
-from jaxrl_lm.training._batches import pack_minibatches
+from jaxrl_lm.training import Trainer, set_up
+from jaxrl_lm.training._step import TrainState
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "jaxrl_lm.cli"]
@@ -42,24 +42,22 @@ def single_device():
 
 
 def trainer_for(recipe, settings):
-    return Trainer(
-        make_plan(resolve(jaxrl_lm.get_config(recipe), settings, jaxrl_lm.get_config), datetime.date.today())
-    )
+    return Trainer(set_up(resolve(jaxrl_lm.get_config(recipe), settings, jaxrl_lm.get_config), datetime.date.today()))
 
 
-def roll_out(plan, examples, params=None, seed=0, program=None):
+def roll_out(setup, examples, params=None, seed=0, program=None):
     """The batch that a run's program, or another, makes of these examples. Data alone needs no `params`."""
-    rollouts, params = plan.rollouts, {name: x.model.params for name, x in plan.roles.items()} | (params or {})
-    inputs = rollouts._inputs(params, jax.random.key(seed), rollouts._defaults, 0, {}, {}, held_out=False)
+    rollouts, params = setup.rollouts, {name: x.model.params for name, x in setup.roles.items()} | (params or {})
+    inputs = rollouts._inputs(TrainState(0, 0, params, {}, {"": {}}), jax.random.key(seed))
     rows = list(map(rollouts.rows.of, examples))
-    outputs = run_programs(program or rollouts.programs.training, rows, rollouts.settings, inputs)
+    outputs = run_programs(program or rollouts.spec.training, rows, rollouts.settings, inputs)
     groups = [best_first(group) for groups in outputs.results for group in groups]
-    return rollouts.pad(groups, "", rollouts.programs.shape)
+    return rollouts.pad(groups, "", rollouts.spec.shape)
 
 
 def pack_groups(trainer, groups):
-    """The minibatches of these groups, in the shape that the plan expects."""
-    return pack_minibatches(trainer.plan, groups, trainer.plan.rollouts.programs.shape)
+    """The minibatches of these groups, in the shape that the run expects."""
+    return trainer.setup.pack(groups, trainer.setup.rollouts.spec.shape)
 
 
 def without_timing(metrics):

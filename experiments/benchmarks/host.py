@@ -33,7 +33,7 @@ from jaxrl_lm.config import flatten, resolve
 from jaxrl_lm.hosts import decode, encode
 from jaxrl_lm.rollouts import LM, Row, _services, _session
 from jaxrl_lm.sampling import _engine
-from jaxrl_lm.training import Plan, _batches, _huge_rewards, _loop, _rollouts, _stalls, make_plan
+from jaxrl_lm.training import Setup, _evaluation, _loop, _rewards, _rollouts, _step, set_up
 
 STAND_INS, REST = "stand-ins", "programs and the rest"
 DEVICE_BYTES = 80 * 2**30
@@ -144,8 +144,8 @@ def replace_everywhere(name: str, value: Callable[..., Any]) -> None:
         setattr(module, name, value)
 
 
-def make(args: argparse.Namespace) -> tuple[Plan, OtherHosts]:
-    """The plan of the run, with the stand-ins and the meter in place."""
+def make(args: argparse.Namespace) -> tuple[Setup, OtherHosts]:
+    """The setup of the run, with the stand-ins and the meter in place."""
     jax.config.update("jax_num_cpu_devices", args.hosts * args.devices)
     replace_everywhere("on_cpu", lambda mesh: False)
     sys.modules["jaxrl_lm.sampling._layout"].device_memory = lambda: DEVICE_BYTES
@@ -155,11 +155,11 @@ def make(args: argparse.Namespace) -> tuple[Plan, OtherHosts]:
     settings |= {"max_length": args.tokens + 512 + 16 * args.turns, "eval.samples": 0, "steps": 100}
     if args.turns > 1:
         settings |= {"rollout.fn": conversation, "rollout.turns": args.turns, "rollout.max_actions": args.tokens}
-    plan = make_plan(resolve(flatten(jaxrl_lm.get_config("grpo")), settings), datetime.date.today())
+    setup = set_up(resolve(flatten(jaxrl_lm.get_config("grpo")), settings), datetime.date.today())
 
-    tokenizer, others = plan.policy.tokenizer, OtherHosts(args.hosts)
+    tokenizer, others = setup.policy.tokenizer, OtherHosts(args.hosts)
     text = np.array(tokenizer.encode_prompt(" ".join(x["answer"].partition("####")[0] for x in rows[:1000])), np.int32)
-    steps = _engine.sizes_for(plan.policy.mesh).page
+    steps = _engine.sizes_for(setup.policy.mesh).page
     _engine.Executor = lambda *_, **__: Devices(text, tokenizer.stop_ids[0], args.mean_length, steps)
     jax.process_count, jax.process_index = lambda: args.hosts, lambda: args.hosts - 1
     hosts.exchange, hosts.multihost_utils = others.exchange, others
@@ -170,20 +170,21 @@ def make(args: argparse.Namespace) -> tuple[Plan, OtherHosts]:
     METER.watch("judging", _services.RewardService, "_score")
     METER.watch("judging", _session.Session, "_serve_reward_calls")
     METER.watch("ordering, padding and joining", _rollouts.Rollouts, "_pad_on_hosts")
-    return plan, others
+    return setup, others
 
 
-def step(plan: Plan, number: int, packs: bool) -> None:
-    """What `Trainer.draw`, `Trainer.learn` and the loop do to episodes and tokens on the host."""
-    params = {name: role.model.params for name, role in plan.roles.items()}
+def step(setup: Setup, number: int, packs: bool) -> None:
+    """What the `Trainer` and the loop do to episodes and tokens on the host."""
+    params = {name: role.model.params for name, role in setup.roles.items()}
+    state = _step.TrainState(number, 0, params, {}, {"": {}})
     with hosts.sharing():
-        batch = plan.rollouts.draw(params, jax.random.key(number), number, 0, {}, {}).batches[""]
+        batch = setup.rollouts.create_train_batch(state, jax.random.key(number)).streams[""]
         with METER.part("checks of the batch"):
-            _huge_rewards.describe_huge_reward(plan.config, batch.rows, batch.arrays)
-            _stalls._ranks_episodes(batch.arrays)
+            _rewards.describe_huge_reward(setup.config, batch.rows, batch.arrays)
+            _evaluation.ranks_episodes(batch.arrays)
         if packs:
             with METER.part("packing"), packing.as_one_of(jax.process_count()):
-                for packed in _batches.pack_minibatches(plan, batch.groups, batch.arrays["mask"].shape):
+                for packed in setup.pack(batch.groups, batch.arrays["mask"].shape):
                     with METER.part("building microbatches"):  # While the devices run earlier ones.
                         packing.build_for_each_pass(packed)
 
@@ -205,15 +206,15 @@ def main() -> None:
     args = parser.parse_args()
     if args.hosts < 2 or args.batch % args.hosts:
         parser.error("there must be several hosts, and the batch must be a multiple of them")
-    plan, others = make(args)
+    setup, others = make(args)
 
     records = []
-    with _loop.frozen_heap(plan.config):
+    with _loop.frozen_heap(setup.config):
         for number in range(args.steps + 1):
             METER.seconds.clear()
             others.received = others.exchanges = 0
             begun = time.process_time()
-            step(plan, number, not args.no_packing)
+            step(setup, number, not args.no_packing)
             total = time.process_time() - begun - METER.seconds.pop(STAND_INS)
             records.append(METER.seconds | {REST: total - sum(METER.seconds.values()), "total": total})
     print(f"The mean of {args.steps} step(s):")
@@ -222,7 +223,7 @@ def main() -> None:
     print(f"{others.received / 2**20:.1f} MiB received in {others.exchanges} exchanges")
     if args.memory:
         tracemalloc.start()
-        step(plan, 0, not args.no_packing)
+        step(setup, 0, not args.no_packing)
         print(
             f"{tracemalloc.get_traced_memory()[1] / 2**20:.0f} MiB at the peak, of Python's objects and NumPy's arrays"
         )

@@ -19,7 +19,7 @@ from unittest import mock
 import jaxrl_lm
 from jaxrl_lm.config import resolve
 from jaxrl_lm.sampling import Engine, Request
-from jaxrl_lm.training import Trainer, make_plan
+from jaxrl_lm.training import Trainer, set_up
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from scratch_model import write_model
@@ -32,7 +32,7 @@ def no_reward(completions: list[str]) -> list[float]:
 def count(settings: dict[str, Any]) -> dict[str, float]:
     """The means over a run's steps."""
     config = resolve(jaxrl_lm.get_config("reinforce"), settings, jaxrl_lm.get_config)
-    trainer, totals = Trainer(make_plan(config, datetime.date.today())), collections.Counter[str]()
+    trainer, totals = Trainer(set_up(config, datetime.date.today())), collections.Counter[str]()
     tick, submit = Engine.tick, Engine.submit
 
     def counted_tick(engine: Engine) -> Any:
@@ -46,9 +46,11 @@ def count(settings: dict[str, Any]) -> dict[str, float]:
     state = trainer.first_state()
     with mock.patch.multiple(Engine, tick=counted_tick, submit=counted_submit):
         for step in range(config.steps):
-            drawn = trainer.draw(state)
-            state = dataclasses.replace(state, step=step + 1, position=drawn.position, program_state=drawn.state)
-            arrays = drawn.batches[""].arrays
+            drawn = trainer.create_train_batch(state)
+            state = dataclasses.replace(
+                state, step=step + 1, position=drawn.position, program_state=drawn.program_state
+            )
+            arrays = drawn.streams[""].arrays
             totals["episodes"] += int(arrays["mask"].any(-1).sum())
             totals["tokens"] += int(arrays["mask"].sum())
             totals["stale_tokens"] += int((arrays.get("lag", 0) * arrays["mask"] > 0).sum())

@@ -26,8 +26,7 @@ from workload import DPO, GRPO
 import jaxrl_lm
 from jaxrl_lm.config import resolve
 from jaxrl_lm.runtime import Packed, Trajectory, TrajectoryGroup, _cpu, _microbatches, _packing, pack
-from jaxrl_lm.training import Plan, make_plan
-from jaxrl_lm.training._batches import pack_minibatches
+from jaxrl_lm.training import Setup, set_up
 
 DEVICES = 256
 PASSES = 2  # The reference's and the gradient's. Each builds the microbatches anew.
@@ -110,10 +109,10 @@ def straddling(count: int, lengths: tuple[int, int], devices: int, tokens: int) 
     )
 
 
-def plan_on_one_cpu(recipe: str, settings: dict[str, Any]) -> Plan:
+def plan_on_one_cpu(recipe: str, settings: dict[str, Any]) -> Setup:
     config = resolve(jaxrl_lm.get_config(recipe), settings | {"data.shuffle": False}, jaxrl_lm.get_config)
     with mock.patch.object(jax, "devices", return_value=jax.devices()[:1]):
-        return make_plan(config, datetime.date.today())
+        return set_up(config, datetime.date.today())
 
 
 def start_up(model: str, rows: int) -> None:
@@ -122,13 +121,13 @@ def start_up(model: str, rows: int) -> None:
     print(f"Planning dapo on {rows} rows: {measure(lambda: plan_on_one_cpu('dapo', settings))}")
 
 
-def padding(name: str, plan: Plan, steps: int, lengths: tuple[int, int] | None = None) -> None:
+def padding(name: str, setup: Setup, steps: int, lengths: tuple[int, int] | None = None) -> None:
     """Of the first steps. With `lengths`, the rows get random samples."""
-    rng, config, real, found = np.random.default_rng(0), plan.config, 0, []
+    rng, config, real, found = np.random.default_rng(0), setup.config, 0, []
     for i in range(steps):
-        groups = [x.group for x in plan.data.draw(i * config.batch_size)[0]]
+        groups = [x.group for x in setup.data.draw(i * config.batch_size)[0]]
         groups = [sampled(rng, x.prompt, config.group_size, lengths) for x in groups] if lengths else groups
-        [packed] = pack_minibatches(plan, groups, plan.rollouts.programs.shape)
+        [packed] = setup.pack(groups, setup.rollouts.spec.shape)
         real += sum(_microbatches.largest_tree([x]) for x in groups)
         found.append(shapes(packed))
     padded = [sum(rows * length for rows, length in x) for x in found]
@@ -145,8 +144,8 @@ def one_long_row(model: str) -> None:
         padding(name, plan_on_one_cpu("dpo", {"model.path": model, "data.path": data, "max_length": 4096}), 24)
     settings = {"model.path": model, "data.path": rows[:32], "reward.fn": workload.digit_share, "batch_size": 2}
     for limit in (128, 4096):
-        plan = plan_on_one_cpu("grpo", settings | {"max_new_tokens": limit})
-        padding(f"Samples of 5 to 25 tokens under max_new_tokens={limit}", plan, 16, (5, 25))
+        setup = plan_on_one_cpu("grpo", settings | {"max_new_tokens": limit})
+        padding(f"Samples of 5 to 25 tokens under max_new_tokens={limit}", setup, 16, (5, 25))
 
 
 def workloads(model: str, pairs: str | None, prompts: str | None) -> None:

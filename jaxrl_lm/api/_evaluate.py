@@ -34,7 +34,7 @@ from jaxrl_lm.judges import Grader, Response, default_output
 from jaxrl_lm.models import Scoring
 from jaxrl_lm.runtime import Model, Trajectory, check_same_tokens, check_stop_ids, longest_path, round_up
 from jaxrl_lm.search import RMOD, Beam, DeAL
-from jaxrl_lm.training import build_graders, choose_lengths, configured_game, use_default_reward, use_of_model
+from jaxrl_lm.training import build_graders, choose_lengths, configured_game, use_of_model, with_default_reward
 
 _Section: TypeAlias = str | Callable[..., Any] | Mapping[str, Any] | None
 _Record: TypeAlias = dict[str, Any]  # One sample, as a line of the file of samples.
@@ -129,7 +129,7 @@ def evaluate(
     if past and chat is None and not has_env:
         chat = past.config.data.chat
     table = _read_rows(data, past, columns, chat, has_env, limit)
-    use_default_reward(config, table)
+    config = with_default_reward(config, table)
     path = None if out is None else _writable_path(out, table)
 
     policy = past.model(step) if past and model is None else as_model(model, max_length=options.max_length)  # type: ignore[arg-type]

@@ -51,9 +51,9 @@ from jaxrl_lm.training import (
     SHOWN_TOKENS,
     Checkpoints,
     RunFolder,
-    as_recorded,
+    code_edits,
     complete_steps,
-    edits,
+    with_recorded_adapter,
     with_task,
 )
 
@@ -179,7 +179,7 @@ def restore_role(
         model = with_task(model, record["config"])
     model = with_heads(model, heads[role])
     if record.get("lora"):
-        model = as_recorded(model, record["lora"][role])
+        model = with_recorded_adapter(model, record["lora"][role])
     head_info = models.head_info_from_json(record.get("head_meanings", {}).get(role, {}))
     model = dataclasses.replace(model, head_info=head_info)
     with Checkpoints(folder.checkpoints) as checkpoints:
@@ -259,7 +259,7 @@ class PastRun:
                 fn = load_function(name, key) if key in self._record["code"] else None
             except UserError as error:
                 raise UserError(f"The run's {key} cannot be loaded. {error} {fix}") from error
-            is_edited = fn is not None and edits(self._record, key, code_fingerprint(fn), source_digests(fn))
+            is_edited = fn is not None and code_edits(self._record, key, code_fingerprint(fn), source_digests(fn))
             weights = self._record["weights"].get(key)
             if is_edited or (weights and models.fingerprint_weights(models.locate_model(name)) not in (None, weights)):
                 raise UserError(f"The run's {key}, {name}, is not as it was in the run. {fix}")

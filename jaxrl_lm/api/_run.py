@@ -37,7 +37,7 @@ from jaxrl_lm.models import Text
 from jaxrl_lm.reports import score_page
 from jaxrl_lm.runtime import Model, check_context, check_same_tokens, check_stop_ids, read_groups
 from jaxrl_lm.signatures import split_signature
-from jaxrl_lm.training import POLICY, bind_program, build_graders, settle_reward
+from jaxrl_lm.training import POLICY, bind_program, build_graders, with_judge_defaults
 
 _Step = Callable[..., Awaitable[Any]]
 
@@ -164,8 +164,7 @@ def _encode_rows(table: Table, policy: Model, max_prompt_length: int) -> list[ro
 def _build_grader(reward: Any, policy: Model, stop_ids: tuple[int, ...], table: Table) -> Grader:
     keys = flatten(reward, "reward.") if isinstance(reward, Mapping) else {"reward.fn": reward}
     config = resolve({"model.path": str(policy.folder), "data.path": table.name}, keys)
-    settle_reward(config)
-    return build_graders(config.reward, policy, stop_ids, [table])[0]
+    return build_graders(with_judge_defaults(config).reward, policy, stop_ids, [table])[0]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -72,7 +72,7 @@ def train(recipe: Recipe, workdir: str | os.PathLike[str], overrides: Mapping[st
     if record := on_leader(lambda: stored_run(folder)):
         settings, overrides = with_stored_defaults(record, settings, overrides)
     config = resolve(settings, overrides, get_config)
-    models = training.run(config, folder, write_report=lambda: report(folder.path))
+    models = training.run_training(config, folder, write_report=lambda: report(folder.path))
     metrics, evaluations = on_leader(lambda: [read_records(folder.metrics), read_records(folder.evaluations)])
     return Run(folder.path, models.pop(POLICY), metrics, evaluations, models)
 

@@ -18,7 +18,6 @@ from jaxrl_lm.config._keys import (
     POSITIVE,
     WEIGHT,
     Kind,
-    Purpose,
     check,
     find_key,
     is_number,

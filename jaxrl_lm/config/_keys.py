@@ -1,14 +1,12 @@
 """What a config key accepts."""
 
 import dataclasses
-import enum
 import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import jax
 from ml_collections import ConfigDict
 
 from jaxrl_lm.data import is_template
@@ -234,16 +232,6 @@ _SELECTION_KEYS = {
     "segments.interval": Key(5, COUNT),
     "segments.threshold": Key(0.9, SHARE),
 }
-
-
-class Purpose(enum.IntEnum):
-    """What a random key is for. It is folded from the seed, one of these, and the step."""
-
-    SAMPLING, STAGES, LOSS, EVALUATION = range(4)
-
-    def key(self, seed: int, number: int) -> jax.Array:
-        """The key for this purpose at a step or an update."""
-        return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), self), number)
 
 
 KEYS = {

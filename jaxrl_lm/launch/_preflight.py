@@ -21,7 +21,7 @@ from jaxrl_lm.errors import UserError, summarize
 from jaxrl_lm.files import is_remote
 from jaxrl_lm.launch._job import Job, Manifest, load_config, local_references
 from jaxrl_lm.models import Scoring, download_size
-from jaxrl_lm.training import build_streams, make_plan, mesh_as_given, use_of_model
+from jaxrl_lm.training import build_streams, mesh_as_given, set_up, use_of_model
 
 _Downloads = Mapping[str, int | None]  # The bytes of each model, if they are known.
 
@@ -107,7 +107,7 @@ def _check_job(
     if not read:
         build_streams(config)
         return dict.fromkeys(remote)
-    print(make_plan(_without_reward_models(config), datetime.date.today()).data.summary, file=sys.stderr)
+    print(set_up(_without_reward_models(config), datetime.date.today()).data.summary, file=sys.stderr)
     return {name: _download_size(name) for name in remote}
 
 

@@ -25,7 +25,7 @@ from jaxrl_lm.planning._compiler import (
     has_other_flags,
 )
 from jaxrl_lm.runtime import GIB, bytes_per_device, choose_kernel, describe_mesh, kernel_name, row_shards, sizes_for
-from jaxrl_lm.training import is_mesh_free, remedies
+from jaxrl_lm.training import is_mesh_free, memory_advice
 
 
 def plan_on(config: ConfigDict, machine: Tpu | Gpu, slices: int) -> dict[str, Any]:
@@ -38,8 +38,8 @@ def plan_on(config: ConfigDict, machine: Tpu | Gpu, slices: int) -> dict[str, An
         if isinstance(machine, Tpu) and has_other_flags():
             remarks.append("libtpu kept the flags of this process's first plan. Use one process for each generation.")
 
-    plan, rates = run.plan, machine.rates
-    decoder = plan.policy.decoder
+    setup, rates = run.setup, machine.rates
+    decoder = setup.policy.decoder
     kernel = choose_kernel(devices[0].platform, run.step.bucket.length, decoder.dtype, decoder.config.head_dim)
     fits = all(x.fits for x in compiled)
     step_seconds = sum(x.call.runs * max(_roofline_seconds(x, rates).values()) for x in compiled)
@@ -61,7 +61,7 @@ def plan_on(config: ConfigDict, machine: Tpu | Gpu, slices: int) -> dict[str, An
         "settings": settings,
         "attention": kernel_name(kernel),
         "step": {
-            **{key: plan.config[key] for key in ("batch_size", "group_size", "max_length", "max_new_tokens")},
+            **{key: setup.config[key] for key in ("batch_size", "group_size", "max_length", "max_new_tokens")},
             "microbatches": run.step.microbatches,
             "tokens": run.step.tokens,
             "slots": {x.name: x.layout.slots for x in run.engines},
@@ -70,7 +70,7 @@ def plan_on(config: ConfigDict, machine: Tpu | Gpu, slices: int) -> dict[str, An
         "resident_gib": {name: _gib(bytes_per_device(x)) for name, x in run.resident.items()},
         "programs": [_describe_call(x, rates) for x in compiled],
         "estimate": {"step_seconds": step_seconds, "tokens_per_second_per_chip": speed} if fits else None,
-        "advice": remedies(run.trainer, {x.call.kind for x in compiled if not x.fits}, slices),
+        "advice": memory_advice(run.trainer, {x.call.kind for x in compiled if not x.fits}, slices),
         "notes": remarks,
     }
 
@@ -128,10 +128,10 @@ def _roofline_seconds(compiled: CompiledCall, rates: Rates) -> dict[str, float]:
 
 def _notes(run: PlannedRun, given: ConfigDict, machine: Tpu | Gpu, slices: int) -> Iterator[str]:
     """The assumptions that a user should know of. `given` is the config before defaults were filled in."""
-    config, mesh = run.plan.config, run.mesh
+    config, mesh = run.setup.config, run.mesh
     if not run.is_full:
         yield f"batch_size={config.batch_size} leaves some of the batch's {row_shards(mesh)} shards idle. Raise it."
-    matrices = [(path, x) for path, x in jax.tree.leaves_with_path(run.plan.policy.params) if x.size > 2**24]
+    matrices = [(path, x) for path, x in jax.tree.leaves_with_path(run.setup.policy.params) if x.size > 2**24]
     shards = mesh.shape["fsdp"] * mesh.shape["tensor"]
     uneven = [path for path, x in matrices if math.prod(x.sharding.shard_shape(x.shape)) * shards > x.size]
     if names := [jax.tree_util.keystr(x, simple=True, separator=".") for x in uneven if "lora" not in str(x[-1])]:
@@ -140,7 +140,7 @@ def _notes(run: PlannedRun, given: ConfigDict, machine: Tpu | Gpu, slices: int) 
         yield f"group_size would come from the data, and is taken to be {config.group_size}. Set it if that is wrong."
     for name in (name for name, model in run.judges.items() if model is None):
         yield f"The DistilBERT of {name} is not counted. Its weights are on every chip."
-    if run.plan.has_program:
+    if run.setup.has_program:
         yield (
             "rollout.fn is not run. It is taken to sample batch_size groups of group_size episodes for each stream, "
             "from that stream's role."

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxrl_lm.config import MODEL_OPTIONS, REQUIRED, flatten, make_config, resolve, section_name, sections, updated
+from jaxrl_lm.config import MODEL_OPTIONS, REQUIRED, flatten, resolve, section_name, sections, updated
 from jaxrl_lm.data import DataRow, Example, Order, Table
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models import Params, Scoring, trainable_params
@@ -46,18 +46,21 @@ from jaxrl_lm.training import (
     POLICY,
     STREAM_WEIGHT,
     Dataset,
-    Kind,
-    Plan,
+    MemoryUse,
+    Setup,
     Streams,
     Trainer,
     array_names,
     by_role,
     choose_fit,
-    complete_plan,
+    complete_setup,
     describe_policy,
     reward_models,
-    settle_streams,
+    streams_for_run,
     use_of_model,
+    with_judge_defaults,
+    with_mesh_sizes,
+    with_policy_defaults,
 )
 
 
@@ -128,7 +131,7 @@ class PlannedCall:
     """A jitted function of the run, with abstract arguments."""
 
     name: str
-    kind: Kind
+    kind: MemoryUse
     jitted: Any
     arguments: tuple[Any, ...]
     beside: Any  # Arrays that are on the devices meanwhile, besides the run's state.
@@ -155,21 +158,21 @@ class PlannedEngine:
     calls: EngineCalls
 
 
-def _plan_engines(plan: Plan, params: Mapping[str, Params]) -> list[PlannedEngine]:
+def _plan_engines(setup: Setup, params: Mapping[str, Params]) -> list[PlannedEngine]:
     """The engines that the config calls for. A user's program is taken to sample the role of each stream."""
-    config, settings = plan.config, plan.rollouts.settings
+    config, settings = setup.config, setup.rollouts.settings
 
     made: list[tuple[str, list[Model], int, Engine]] = []
 
     def add(name: str, roles: Sequence[str], sequences: int, guide: Mixture | None = None) -> None:
-        model, *critics = models = [plan.roles[role].model.with_params(params[role]) for role in roles]
+        model, *critics = models = [setup.roles[role].model.with_params(params[role]) for role in roles]
         engine = Engine(
             model,
             sequences=settings.sequences,
             memory=settings.engine_memory,
             slots=settings.slots,
             max_length=min(settings.max_length, model.decoder.config.context_length),
-            stop_ids=plan.rollouts.programs.stop_ids,
+            stop_ids=setup.rollouts.spec.stop_ids,
             guide=guide,
             critics=critics,
             max_new_tokens=config.max_new_tokens,
@@ -177,10 +180,10 @@ def _plan_engines(plan: Plan, params: Mapping[str, Params]) -> list[PlannedEngin
         made.append((name, models, sequences, engine))
 
     counts = {} if config.source == "data" else {config.source: settings.sequences}
-    if plan.has_program:
-        counts |= {method.role: settings.sequences for method in plan.streams if method.stream}
+    if setup.has_program:
+        counts |= {method.role: settings.sequences for method in setup.streams if method.stream}
     from_reference = int(config.auxiliary == "reference")
-    if "ref_rewards" in plan.streams.from_source:
+    if "ref_rewards" in setup.streams.from_source:
         from_reference += config.ref_samples
     if from_reference:
         counts["ref"] = counts.get("ref", 0) + config.batch_size * from_reference
@@ -203,10 +206,10 @@ def _as_sampled(model: Model, layout: EngineLayout) -> Model:
     return dataclasses.replace(model, decoder=decoder, mesh=mesh)
 
 
-def _sampling_calls(plan: Plan, found: Sequence[PlannedEngine]) -> Iterator[PlannedCall]:
+def _sampling_calls(setup: Setup, found: Sequence[PlannedEngine]) -> Iterator[PlannedCall]:
     """Each engine's calls, as if every context and every sample were as long as it can be."""
-    config, length = plan.config, plan.rollouts.settings.max_length
-    sizes, turns = sizes_for(plan.policy.mesh), config.env.max_turns if config.env.fn else 1
+    config, length = setup.config, setup.rollouts.settings.max_length
+    sizes, turns = sizes_for(setup.policy.mesh), config.env.max_turns if config.env.fn else 1
     context = length - config.max_new_tokens
     for engine in found:
         name, calls, in_step = engine.name, engine.calls, engine.sequences > 0
@@ -231,10 +234,10 @@ def _sampling_calls(plan: Plan, found: Sequence[PlannedEngine]) -> Iterator[Plan
         yield PlannedCall(f"sample {name}", "decoding", *calls.decode, beside, math.ceil(ticks), work)
 
 
-def _scoring_call(plan: Plan, name: str, model: Model, beside: Any) -> PlannedCall:
+def _scoring_call(setup: Setup, name: str, model: Model, beside: Any) -> PlannedCall:
     """A reward model's call, as if its tokenizer made as many tokens of an episode as the policy's does."""
-    longest = min(plan.config.max_length, model.decoder.config.context_length)
-    groups, group_size = plan.rollouts.programs.shape[:2]
+    longest = min(setup.config.max_length, model.decoder.config.context_length)
+    groups, group_size = setup.rollouts.spec.shape[:2]
     bucket = reading_bucket(model.mesh, longest, group_size * longest)
     names = ("value_after",) if model.decoder.config.classifier else ("logp",)
     batch = abstract_batch((bucket.rows, 1, bucket.length), bucket, model.mesh)
@@ -249,16 +252,16 @@ class _PlannedStep:
     """A step on the longest rows, in which every stream has a full batch."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, plan, params = trainer, trainer.plan, trainer.abstract_state.params
-        self._streams = [_PlannedStream(trainer, method.stream) for method in plan.streams]
+        self._trainer, setup, params = trainer, trainer.setup, trainer.abstract_state.params
+        self._streams = [_PlannedStream(trainer, method.stream) for method in setup.streams]
         self.rows = min(x.rows for x in self._streams)
         self.tokens = sum(x.tokens for x in self._streams)
         self.microbatches = sum(x.microbatches for x in self._streams)
         self.bucket = max((x.bucket for x in self._streams), key=lambda x: x.tokens)  # The largest microbatch.
-        self.gradients = _copies({role: trainable_params(params[role]) for role in plan.streams.trained})[0]
+        self.gradients = _copies({role: trainable_params(params[role]) for role in setup.streams.trained})[0]
 
     def calls(self) -> Iterator[PlannedCall]:
-        plan, config, abstract = self._trainer.plan, self._trainer.plan.config, self._trainer.abstract_state
+        setup, config, abstract = self._trainer.setup, self._trainer.setup.config, self._trainer.abstract_state
         batches = [x.held for x in self._streams]
         earlier: dict[str, Any] = {}  # The gradients of the streams so far, by role.
         for stream in self._streams:
@@ -266,15 +269,16 @@ class _PlannedStep:
             earlier |= {role: self.gradients[role] for role in stream.method.trained}
 
         state = {role: trainable_params(abstract.params[role]) for role in self.gradients}, abstract.optimizer
-        losses = [jax.ShapeDtypeStruct((), np.float32, sharding=replicated(plan.policy.mesh)) for _ in self._streams]
+        losses = [jax.ShapeDtypeStruct((), np.float32, sharding=replicated(setup.policy.mesh)) for _ in self._streams]
         arguments = *state, self.gradients, losses, jax.ShapeDtypeStruct((), np.int32)
         work = Work(0, 2 * bytes_per_device(state) + bytes_per_device(self.gradients))
         updates = config.passes * config.minibatches
-        yield PlannedCall("update", "state", self._trainer.programs["update"], arguments, batches, updates, work)
+        update = self._trainer.jitted_update(frozenset(setup.optimizers))
+        yield PlannedCall("update", "state", update, arguments, batches, updates, work)
 
         if config.eval.samples and "ref" not in abstract.params and not config.lora.rank:
             # To colour its samples, an evaluation loads the starting model for a moment.
-            start = dataclasses.replace(plan.roles[POLICY], whole=False).abstract_params()
+            start = dataclasses.replace(setup.roles[POLICY], float32=False).abstract_params()
             yield self._streams[0].read("starting model", POLICY, start, ("logp",), 0, batches)
 
 
@@ -282,15 +286,15 @@ class _PlannedStream:
     """One stream's batch, and the calls that read it."""
 
     def __init__(self, trainer: Trainer, stream: str) -> None:
-        plan, config = trainer.plan, trainer.plan.config
-        self._plan, self._params, self._learner = plan, trainer.abstract_state.params, trainer.learners[stream]
+        setup, config = trainer.setup, trainer.setup.config
+        self._setup, self._params, self._learner = setup, trainer.abstract_state.params, trainer.learners[stream]
         self._suffix = f" ({stream})" if stream else ""
-        prompts, size, length = shape = plan.rollouts.programs.shape
-        self.method, blank = self._learner.complete(plan.rollouts.pad([], stream, shape).arrays)
+        prompts, size, length = shape = setup.rollouts.spec.shape
+        self.method, blank = self._learner.check_arrays(setup.rollouts.pad([], stream, shape).arrays)
         part_shape = prompts // config.minibatches, size, length
-        outlines = [outline(plan.rollouts.largest(plan.data.train[0]))] * part_shape[0]  # All groups are as large.
-        parts = [(x.bucket, x.rows(outlines)) for x in fill_microbatches(outlines, plan.buckets)]
-        packed = Packed(outlines, parts, part_shape, plan.policy.mesh)
+        outlines = [outline(setup.rollouts.largest(setup.data.train[0]))] * part_shape[0]  # All groups are as large.
+        parts = [(x.bucket, x.rows(outlines)) for x in fill_microbatches(outlines, setup.buckets)]
+        packed = Packed(outlines, parts, part_shape, setup.policy.mesh)
         self.rows = packed.rows * config.minibatches
         self.tokens = packed.tokens * config.minibatches
         self.microbatches = len(packed.buckets) * config.minibatches
@@ -299,16 +303,16 @@ class _PlannedStream:
         self._splits = size == 2 and any(packed.is_partial)
         self._buckets = packed.buckets
         # Shorter episodes may fill a larger microbatch than the longest do.
-        possible = [*self._buckets, *(plan.buckets.largest if plan.fit.memory else ())]
+        possible = [*self._buckets, *(setup.buckets.largest if setup.fit.memory else ())]
         self.bucket = max(possible, key=lambda x: (x.tokens, x.length))
-        self._batch = abstract_batch(part_shape, self.bucket, plan.policy.mesh)
+        self._batch = abstract_batch(part_shape, self.bucket, setup.policy.mesh)
         live = array_names(self.method.live_readouts, READOUTS) | self.method.vocabulary.keys()
         self._live = self._readouts(live, part_shape)
         self._arrays = self._staged_arrays(blank, shape)
         self.held = self._batch, _copies(self._batch, 1), self._arrays  # For the whole step.
 
     def calls(self, beside: Any) -> Iterator[PlannedCall]:
-        method, config, jitted = self.method, self._plan.config, self._learner.programs
+        method, config, accumulator = self.method, self._setup.config, self._learner.accumulator
         part = self._replicated(jax.eval_shape(lambda x: method.minibatch(x, 0, config.minibatches), self._arrays))
         params = {role: self._params[role] for role in method.live_readouts}
         yield from self._reads(method.names_before_update, beside)
@@ -318,13 +322,15 @@ class _PlannedStream:
         if first:
             work = _total_work(*map(self._pass, params))
             inputs = params, self._batch, part["step"]
-            yield PlannedCall(f"forward{self._suffix}", "rows", jitted["forward"], inputs, beside, first, work)
+            yield PlannedCall(f"forward{self._suffix}", "rows", accumulator.jitted_forward, inputs, beside, first, work)
         backward = 1 if config.lora.rank else 2
         work = _total_work(*(self._pass(x, backward * (x in method.trained)) for x in params))
         gradients = _copies({role: trainable_params(self._params[role]) for role in method.trained})[0]
         arguments = params, gradients, self._batch, part, self._live
         beside = beside, _copies(self._live, 2)
-        yield PlannedCall(f"gradient{self._suffix}", "rows", jitted["gradient"], arguments, beside, runs, work)
+        yield PlannedCall(
+            f"gradient{self._suffix}", "rows", accumulator.jitted_accumulate, arguments, beside, runs, work
+        )
 
     def _reads(self, wanted: Collection[str], beside: Any) -> Iterator[PlannedCall]:
         method = self.method
@@ -334,14 +340,14 @@ class _PlannedStream:
             yield self.read(role + self._suffix, holder, self._params[holder], names, self.microbatches, beside)
 
     def read(self, name: str, role: str, params: Any, names: tuple[str, ...], runs: int, beside: Any) -> PlannedCall:
-        model = self._plan.roles[role].model
-        arguments = model.decoder, model.mesh, params, self._batch, names, self._plan.config.temperature
+        model = self._setup.roles[role].model
+        arguments = model.decoder, model.mesh, params, self._batch, names, self._setup.config.temperature
         jitted = outermost_readouts(model.mesh)
         return PlannedCall(f"read {name}", "rows", jitted, arguments, beside, runs, self._pass(role))
 
     def _pass(self, role: str, backward: int = 0) -> Work:
         """The mean work of a microbatch."""
-        model = self._plan.roles[role].model
+        model = self._setup.roles[role].model
         actions = 0 if model.decoder.config.classifier else self._actions
         work = {x: pass_work(model, x, actions, self._seen, backward) for x in set(self._buckets)}
         return Work(*(x / len(self._buckets) for x in _total_work(*map(work.__getitem__, self._buckets))))
@@ -362,17 +368,17 @@ class _PlannedStream:
         return self._replicated(staged)
 
     def _replicated(self, tree: Any) -> Any:
-        return with_shardings(tree, jax.tree.map(lambda _: replicated(self._plan.policy.mesh), tree))
+        return with_shardings(tree, jax.tree.map(lambda _: replicated(self._setup.policy.mesh), tree))
 
 
 class PlannedRun:
     """A run, fitted as `train` would fit it to devices on each of which JAX may use `memory` bytes."""
 
     def __init__(self, config: ConfigDict, devices: Sequence[Any], memory: int | None = None, slices: int = 1) -> None:
-        self.plan = _plan_from_shapes(config, devices, memory, slices)
-        self.mesh, self.trainer = self.plan.fit.mesh, Trainer(self.plan)
+        self.setup = _plan_from_shapes(config, devices, memory, slices)
+        self.mesh, self.trainer = self.setup.fit.mesh, Trainer(self.setup)
         self.step, state = _PlannedStep(self.trainer), self.trainer.abstract_state
-        self.engines = _plan_engines(self.plan, state.params)
+        self.engines = _plan_engines(self.setup, state.params)
         self.judges = reward_models(config, self.mesh)
         self.resident = {
             "weights": state.params,
@@ -383,13 +389,13 @@ class PlannedRun:
     def calls(self) -> list[PlannedCall]:
         # Episodes are scored while others are being sampled.
         in_step = [x.calls.resident for x in self.engines if x.sequences]
-        scoring = [_scoring_call(self.plan, name, x, in_step) for name, x in self.judges.items() if x]
-        return [*_sampling_calls(self.plan, self.engines), *scoring, *self.step.calls()]
+        scoring = [_scoring_call(self.setup, name, x, in_step) for name, x in self.judges.items() if x]
+        return [*_sampling_calls(self.setup, self.engines), *scoring, *self.step.calls()]
 
     @property
     def is_full(self) -> bool:
         """Whether every shard of the batch has a row."""
-        return bool(self.step.rows // self.plan.config.minibatches >= row_shards(self.mesh))
+        return bool(self.step.rows // self.setup.config.minibatches >= row_shards(self.mesh))
 
 
 def resolve_without_data(recipe: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any]) -> ConfigDict:
@@ -400,17 +406,18 @@ def resolve_without_data(recipe: ConfigDict | Mapping[str, Any], overrides: Mapp
     return resolve(recipe, flatten(overrides) | ({"data.path": "unread"} if is_missing else {}), get_config)
 
 
-def _plan_from_shapes(config: ConfigDict, devices: Sequence[Any], memory: int | None, slices: int = 1) -> Plan:
-    """The plan that training would make for the longest data. `config` is left as it is."""
-    config = make_config(flatten(config))
-    streams = settle_streams(config)
+def _plan_from_shapes(config: ConfigDict, devices: Sequence[Any], memory: int | None, slices: int = 1) -> Setup:
+    """The setup that training would have for the longest data."""
+    config = with_judge_defaults(config)
+    streams = streams_for_run(config)
     fit = choose_fit(config, streams, devices, memory, slices=slices)
-    config = updated(config, _reward_stand_ins(config, streams))
+    config = updated(with_mesh_sizes(config, fit), _reward_stand_ins(config, streams))
     policy = describe_policy(config, fit.mesh, shapes_only=True)
+    config = with_policy_defaults(config, policy)
     config = updated(config, {"group_size": config.group_size or (1 if "data_label" in streams.names else 2)})
     with contextlib.suppress(UserError):  # Only the data says whether a column has a number for each response.
-        return complete_plan(config, policy, streams, _longest_rows(config, streams, ()), fit)
-    return complete_plan(config, policy, streams, _longest_rows(config, streams, (config.group_size,)), fit)
+        return complete_setup(config, policy, streams, _longest_rows(config, streams, ()), fit)
+    return complete_setup(config, policy, streams, _longest_rows(config, streams, (config.group_size,)), fit)
 
 
 def _unscored(completions: list[Any]) -> list[None]:

@@ -1,23 +1,44 @@
-"""Methods as data, and the one loop that runs them. Internal: the public entry is `jaxrl_lm.train`."""
+"""Trains a model with any method. It is internal: the public entry is `jaxrl_lm.train`.
 
-from jaxrl_lm.training._adapters import as_recorded
-from jaxrl_lm.training._advice import Kind, remedies
+A step can be followed through four files:
+
+- `_loop`: resumes or starts a run, and then evaluates, trains, logs and saves until it is done.
+- `_rollouts`: runs the rollout program on the next rows, and pads its episodes into `[B, G, T]` arrays.
+- `_step`: runs the stages on those arrays, and makes the step's updates.
+- `_gradients`: accumulates the gradient of the loss over microbatches, and applies the optimiser.
+
+Before the first step, `_setup` builds and checks all that a config asks for: the stages, losses and metrics
+(`_method`), the rows (`_dataset`), the models (`_roles`), the judges (`_rewards`), the rollout programs (`_programs`),
+and a mesh that fits the devices (`_memory`). `_workdir`, `_checkpoints`, `_logs` and `_evaluation` make what a run
+leaves behind, and `_migrations` opens the runs of earlier releases.
+"""
+
 from jaxrl_lm.training._binding import POLICY, array_names, by_role
-from jaxrl_lm.training._checkpoints import Checkpoints, complete_steps
+from jaxrl_lm.training._checkpoints import Checkpoints
 from jaxrl_lm.training._dataset import Dataset
-from jaxrl_lm.training._environments import configured_game
-from jaxrl_lm.training._fitting import choose_fit, is_mesh_free, mesh_as_given, reward_models
-from jaxrl_lm.training._folder import RunFolder, read_records
-from jaxrl_lm.training._identity import edits
-from jaxrl_lm.training._learner import STREAM_WEIGHT
-from jaxrl_lm.training._loop import run
+from jaxrl_lm.training._loop import run_training
+from jaxrl_lm.training._memory import (
+    MemoryUse,
+    choose_fit,
+    is_mesh_free,
+    memory_advice,
+    mesh_as_given,
+    reward_models,
+    with_mesh_sizes,
+)
 from jaxrl_lm.training._method import Streams
 from jaxrl_lm.training._method_setup import build_method, build_streams
 from jaxrl_lm.training._migrations import with_stored_defaults
-from jaxrl_lm.training._plan import Plan, complete_plan, make_plan, settle_streams
-from jaxrl_lm.training._policy import SHOWN_TOKENS, choose_lengths, describe_policy
-from jaxrl_lm.training._programs import bind_program
-from jaxrl_lm.training._rewards import build_graders, settle_reward, use_default_reward, use_of_model
-from jaxrl_lm.training._start import stored_run
-from jaxrl_lm.training._step import Trainer
-from jaxrl_lm.training._tasks import with_task
+from jaxrl_lm.training._programs import bind_program, configured_game
+from jaxrl_lm.training._rewards import build_graders, use_of_model, with_default_reward, with_judge_defaults, with_task
+from jaxrl_lm.training._roles import SHOWN_TOKENS, choose_lengths, describe_policy, with_policy_defaults
+from jaxrl_lm.training._setup import Setup, complete_setup, set_up, streams_for_run
+from jaxrl_lm.training._step import STREAM_WEIGHT, Trainer
+from jaxrl_lm.training._workdir import (
+    RunFolder,
+    code_edits,
+    complete_steps,
+    read_records,
+    stored_run,
+    with_recorded_adapter,
+)

@@ -1,11 +1,19 @@
-"""Asynchronous Orbax checkpoints of the whole state. They open on any mesh, and are checked as they are read."""
+"""What a run saves: Orbax checkpoints of its whole state, and at the end its models.
 
+Checkpoints are written while training goes on. They open on any mesh, and are checked against checksums when read.
+"""
+
+import base64
 import contextlib
+import dataclasses
 import errno
 import functools
+import hashlib
 import json
 import logging
+import math
 import os
+import shutil
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,21 +21,26 @@ from pathlib import Path
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from jaxrl_lm.errors import TemporaryError, UserError, is_busy, is_disk_full, is_unreachable, summarize
-from jaxrl_lm.files import is_remote
-from jaxrl_lm.hosts import gather, is_sharing, on_leader
+from jaxrl_lm import files, models
+from jaxrl_lm.errors import TemporaryError, UserError, is_busy, is_disk_full, is_unreachable, say, summarize
+from jaxrl_lm.hosts import agree, gather, is_known_to_all, is_sharing, on_leader, on_leader_with
 from jaxrl_lm.models import Params
-from jaxrl_lm.rollouts import RoleTokenizer
-from jaxrl_lm.training._checksums import checksum_json, checksum_tree
-from jaxrl_lm.training._folder import FORMAT_VERSION, check_version
-from jaxrl_lm.training._migrations import restore_state, store_state
-from jaxrl_lm.training._step import State
+from jaxrl_lm.rollouts import RoleTokenizer, from_bytes, to_bytes
+from jaxrl_lm.runtime import Model
+from jaxrl_lm.training._checks import head_meanings
+from jaxrl_lm.training._logs import Logs
+from jaxrl_lm.training._migrations import upgrade_program_state
+from jaxrl_lm.training._setup import Setup
+from jaxrl_lm.training._step import Trainer, TrainState
+from jaxrl_lm.training._workdir import FORMAT_VERSION, RunFolder, check_version, complete_steps
 
 _FORMAT_1_KEYS = {"format_version", "step", "position", "buffer"}  # Progress with any other key has checksums.
-# How TensorStore and XLA name the failures that say nothing about a checkpoint's files.
+# How TensorStore and XLA name the failures that are not the fault of the files: those that may pass, and others.
 _OUTAGES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED")
 _OBSTACLES = ("RESOURCE_EXHAUSTED", "PERMISSION_DENIED", "UNAUTHENTICATED")
 
@@ -40,67 +53,81 @@ class Checkpoints:
     """The checkpoints in `path`, of which the last `keep` stay. Without `keep`, they are only read."""
 
     def __init__(self, path: Path, keep: int | None = None) -> None:
-        self._path, self._failure = path, _Failure()
-        self._retention = _Retention(keep) if keep else None
+        self._path, self._save_error = path, _SaveErrorFilter()
+        self._retention = _Retention(keep, set(on_leader(lambda: _interim_steps(path)))) if keep else None
         if self._retention:
-            self._retention.interim.update(on_leader(lambda: _interim_steps(path)))
             options = ocp.CheckpointManagerOptions(
                 preservation_policy=self._retention, cleanup_tmp_directories=True, lightweight_initialize=True
             )
             self._manager = ocp.CheckpointManager(path, options=options)
-        self._saving: int | None = None
-        self._broken = False
+        self._saving: int | None = None  # The step whose save is under way.
+        self.has_failed = False  # Whether a save has raised, after which no other can be made.
 
     def __enter__(self) -> Self:
-        logging.getLogger("absl").addFilter(self._failure)
-        logging.getLogger("asyncio").addFilter(self._is_news)
-        self._hook, sys.unraisablehook = sys.unraisablehook, functools.partial(_unless_late_write, sys.unraisablehook)
+        logging.getLogger("absl").addFilter(self._save_error)
+        logging.getLogger("asyncio").addFilter(_is_not_a_failed_write)
+        self._hook = sys.unraisablehook
+        sys.unraisablehook = functools.partial(_unless_late_write, self._hook)
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not (self._broken and is_sharing()):  # The other hosts would wait for the one that failed.
+        if not (self.has_failed and is_sharing()):  # The other hosts would wait for the one that failed.
             if self._retention:
                 with contextlib.suppress(Exception):  # This matters only if the run has failed already.
                     self._manager.close()  # Waits for a save that is under way.
-            logging.getLogger("absl").removeFilter(self._failure)
-        if not (self._broken or self._failure.error):  # Otherwise more writes may yet end.
-            logging.getLogger("asyncio").removeFilter(self._is_news)
+            logging.getLogger("absl").removeFilter(self._save_error)
+        if not (self.has_failed or self._save_error.error):  # Otherwise more writes may yet fail.
+            logging.getLogger("asyncio").removeFilter(_is_not_a_failed_write)
             sys.unraisablehook = self._hook
 
-    @staticmethod
-    def _is_news(record: logging.LogRecord) -> bool:
-        """asyncio logs each write that fails after the first."""
-        return not ("never retrieved" in (text := record.getMessage()) and "checkpoint-tmp" in text)
+    def save(self, state: TrainState, *, interim: bool = False) -> None:
+        """Copies the state off the devices, and writes it in the background. An `interim` one is deleted first."""
+        assert self._retention
+        self.wait()
+        if interim:
+            self._retention.interim.add(state.step)
+        progress: dict[str, Any] = {"format_version": FORMAT_VERSION, "step": state.step, "position": state.position}
+        if state.program_state:
+            progress["state"] = base64.b64encode(to_bytes(state.program_state)).decode()
+        if state.unstarted:
+            progress["unstarted"] = list(state.unstarted)
+        progress["interim"] = interim
+        progress["checksums"] = {name: checksum_tree(tree) for name, tree in _items(state).items()}
+        progress["checksum"] = _checksum_json(progress)
+        items = {name: ocp.args.PyTreeSave(tree) for name, tree in _items(state).items()}
+        self._saving = state.step
+        with self._noting_failure(), self._explaining_failure():
+            arguments = ocp.args.Composite(**items, progress=ocp.args.JsonSave(progress))
+            self._manager.save(state.step, args=arguments, force=True)
 
-    @property
-    def has_failed(self) -> bool:
-        """Whether a save has raised, after which no other can be made."""
-        return self._broken
-
-    def is_busy(self) -> bool:
-        """Whether a save is under way. If it has failed on any host, all raise."""
-        self._broken = True
-        busy = self._saving is not None and any(gather(self._poll))
-        self._broken, self._saving = False, self._saving if busy else None
-        return busy
-
-    def raise_if_failed(self) -> None:
-        self.is_busy()
+    def poll(self) -> bool:
+        """Returns whether a save is under way. If it has failed on any host, all raise."""
+        with self._noting_failure():
+            if self._saving is not None and not any(gather(self._poll_this_host)):
+                self._saving = None
+        return self._saving is not None
 
     def wait(self) -> None:
-        while self.is_busy():
+        while self.poll():
             time.sleep(0.02)
 
-    def _poll(self) -> bool:
-        with self._explained():
-            if self._failure.error:
-                raise self._failure.error
-            if not (busy := self._manager.is_saving_in_progress()):
-                self._manager.wait_until_finished()
-        return bool(busy)
+    def _poll_this_host(self) -> bool:
+        with self._explaining_failure():
+            if self._save_error.error:
+                raise self._save_error.error
+            if self._manager.is_saving_in_progress():
+                return True
+            self._manager.wait_until_finished()
+        return False
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _noting_failure(self) -> Iterator[None]:
+        self.has_failed = True
+        yield
+        self.has_failed = False  # Not reached if the block raises.
+
+    @contextlib.contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # Orbax and TensorStore raise many kinds.
@@ -111,47 +138,38 @@ class Checkpoints:
                 "Those before it are whole, and the same command goes on from the last."
             ) from error
 
-    def save(self, state: State, *, interim: bool = False) -> None:
-        """Copies the state off the devices, and writes it while training goes on. An `interim` one is dropped first."""
-        assert self._retention
-        self.wait()
-        if interim:
-            self._retention.interim.add(state.step)
-        progress: dict[str, Any] = {"format_version": FORMAT_VERSION, "step": state.step, "position": state.position}
-        progress |= store_state(state.program_state)
-        progress |= {"unstarted": list(state.unstarted)} if state.unstarted else {}
-        progress["interim"] = interim
-        progress["checksums"] = {name: checksum_tree(tree) for name, tree in _trees(state).items()}
-        progress["checksum"] = checksum_json(progress)
-        items = {name: ocp.args.PyTreeSave(tree) for name, tree in _trees(state).items()}
-        self._saving, self._broken = state.step, True
-        with self._explained():
-            items["progress"] = ocp.args.JsonSave(progress)
-            self._manager.save(state.step, args=ocp.args.Composite(**items), force=True)
-        self._broken = False
-
-    def restore(self, step: int, abstract: State, codecs: Mapping[str, RoleTokenizer]) -> State:
-        """The state after `step`. The episodes in a program's state get the tokenizers of `codecs`, by role."""
-        progress, trees = self._restore(step, _trees(abstract))
-        params = {name: trees.get(f"params_{name}", x) for name, x in abstract.params.items()}
-        optimizer = {name: trees.get(f"optimizer_{name}", x) for name, x in abstract.optimizer.items()}
-        memory = {stream: trees.get(_memory_item(stream), x) for stream, x in abstract.memory.items()}
-        program_state, unstarted = restore_state(progress, codecs), tuple(progress.get("unstarted", ()))
-        return State(progress["step"], progress["position"], params, optimizer, memory, program_state, unstarted)
+    def restore(self, step: int, abstract: TrainState, tokenizers: Mapping[str, RoleTokenizer]) -> TrainState:
+        """Reads the state after `step`. The episodes in a program's state get the `tokenizers` of their roles."""
+        progress, items = self._read(step, _items(abstract))
+        program_state = from_bytes(base64.b64decode(progress["state"]), tokenizers) if "state" in progress else {}
+        return TrainState(
+            step=progress["step"],
+            position=progress["position"],
+            params={role: items.get(f"params_{role}", x) for role, x in abstract.params.items()},
+            optimizer={role: items.get(f"optimizer_{role}", x) for role, x in abstract.optimizer.items()},
+            memory={stream: items.get(_memory_item(stream), x) for stream, x in abstract.memory.items()},
+            program_state=upgrade_program_state(program_state, progress, tokenizers),
+            unstarted=tuple(progress.get("unstarted", ())),
+        )
 
     def restore_role(self, step: int, role: str, abstract: Params) -> Params:
-        return self._restore(step, {f"params_{role}": abstract})[1][f"params_{role}"]
+        """Reads only the parameters of one role."""
+        _, items = self._read(step, {f"params_{role}": abstract})
+        return items[f"params_{role}"]
 
-    def _restore(self, step: int, abstract: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Each host reads its own shards without waiting for the others, so that all learn of what any one finds."""
+    def _read(self, step: int, abstract: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Reads a checkpoint's progress, and the items in `abstract`.
+
+        Each host reads its own shards without waiting for the others, so that all learn of what any one finds.
+        """
         where = self._path / str(step)
         progress: dict[str, Any] = {}
-        trees: dict[str, Any] = {}
+        items: dict[str, Any] = {}
 
-        def read() -> str | None:
+        def read_or_describe_damage() -> str | None:
             try:
                 progress.update(_read_progress(where))
-                trees.update({name: _read_tree(where / name, tree) for name, tree in abstract.items()})
+                items.update({name: _read_tree(where / name, tree) for name, tree in abstract.items()})
             except UserError:
                 raise
             except Exception as error:  # Orbax and TensorStore raise many kinds.
@@ -162,22 +180,35 @@ class Checkpoints:
                 return summarize(error)
             return None
 
-        damage = [x for x in gather(read) if x]
+        damage = [x for x in gather(read_or_describe_damage) if x]
         if not damage and "checksums" in progress:
-            changed = [name for name, tree in trees.items() if checksum_tree(tree) != progress["checksums"][name]]
+            changed = [name for name, tree in items.items() if checksum_tree(tree) != progress["checksums"][name]]
             damage = [f"{name} does not match its checksum" for name in changed]
         if damage:
+            others = ", ".join(str(x) for x in on_leader(lambda: complete_steps(self._path)) if x != step)
             raise DamagedCheckpointError(
                 f"The checkpoint {where} cannot be read, as it is damaged ({damage[0]}). "
-                + on_leader(lambda: _name_others(self._path, step))
+                + (f"The run's others are of the steps {others}." if others else "The run has no other.")
             )
-        return progress, trees
+        return progress, items
+
+
+def _items(state: TrainState) -> dict[str, Any]:
+    """Names each tree of a state as an Orbax item, which can be read without the others. Empty ones are left out."""
+    trees = {f"params_{role}": x for role, x in state.params.items()}
+    trees |= {f"optimizer_{role}": x for role, x in state.optimizer.items()}
+    trees |= {_memory_item(stream): x for stream, x in state.memory.items()}
+    return {name: tree for name, tree in trees.items() if jax.tree.leaves(tree)}
+
+
+def _memory_item(stream: str) -> str:
+    return f"memory_{stream}" if stream else "memory"
 
 
 def _read_progress(where: Path) -> dict[str, Any]:
     progress: dict[str, Any] = json.loads((where / "progress" / "metadata").read_bytes())
     has_checksums = not progress.keys() <= _FORMAT_1_KEYS
-    if has_checksums and progress.pop("checksum", None) != checksum_json(progress):
+    if has_checksums and progress.pop("checksum", None) != _checksum_json(progress):
         raise ValueError("progress does not match its checksum")
     if progress["step"] != int(where.name):
         raise ValueError(f"it holds step {progress['step']}")
@@ -185,48 +216,43 @@ def _read_progress(where: Path) -> dict[str, Any]:
     return progress
 
 
-def _interim_steps(path: Path) -> list[int]:
-    steps = []
-    for step in complete_steps(path):
-        with contextlib.suppress(OSError, ValueError, KeyError):  # A damaged one is left to its turn.
-            if _read_progress(path / str(step)).get("interim"):
-                steps.append(step)
-    return steps
-
-
 def _read_tree(path: Path, abstract: Any) -> Any:
     # In format 1, a role that began as a classifier may have an unembedding, which nothing reads.
     is_stored = "unembedding" in (path / "_METADATA").read_text()
     has_spare = is_stored and "unembedding" not in str(jax.tree.structure(abstract))
-    layout = ocp.checkpoint_utils.construct_restore_args(abstract)
-    arguments = ocp.args.PyTreeRestore(abstract, restore_args=layout, partial_restore=has_spare)
+    shardings = ocp.checkpoint_utils.construct_restore_args(abstract)
+    arguments = ocp.args.PyTreeRestore(abstract, restore_args=shardings, partial_restore=has_spare)
     with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
         return handler.restore(epath.Path(path), args=arguments)
+
+
+def _interim_steps(path: Path) -> list[int]:
+    steps = []
+    for step in complete_steps(path):
+        with contextlib.suppress(OSError, ValueError, KeyError):  # A damaged checkpoint counts as a scheduled one.
+            if _read_progress(path / str(step)).get("interim"):
+                steps.append(step)
+    return steps
 
 
 def _may_pass(error: BaseException) -> bool:
     return is_busy(error) or is_unreachable(error) or any(x in str(error) for x in _OUTAGES)
 
 
-def _name_others(path: Path, step: int) -> str:
-    others = [str(x) for x in complete_steps(path) if x != step]
-    return f"The run's others are of the steps {', '.join(others)}." if others else "The run has no other."
-
-
+@dataclasses.dataclass
 class _Retention:
     """Keeps the newest checkpoint and `keep - 1` more. Interim ones never displace those that the user asked for."""
 
-    def __init__(self, keep: int) -> None:
-        self._keep = keep
-        self.interim: set[int] = set()
+    keep: int
+    interim: set[int]
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         steps = [x.step for x in checkpoints]
         ranked = sorted(steps, key=lambda x: (x == max(steps), x not in self.interim, x), reverse=True)
-        return [x in ranked[: self._keep] for x in steps]
+        return [x in ranked[: self.keep] for x in steps]
 
 
-class _Failure(logging.Filter):
+class _SaveErrorFilter(logging.Filter):
     """Takes the error that Orbax logs when a save fails, in place of its traceback.
 
     Orbax raises it only once all hosts have given up. Its `check_for_errors` would take the error from the thread that
@@ -242,25 +268,152 @@ class _Failure(logging.Filter):
         return not (is_orbax and record.exc_info)
 
 
+def _is_not_a_failed_write(record: logging.LogRecord) -> bool:
+    """Filters out what asyncio logs for each write of a save that fails after the first."""
+    text = record.getMessage()
+    return not ("never retrieved" in text and "checkpoint-tmp" in text)
+
+
 def _unless_late_write(hook: Any, failure: Any) -> None:
-    """Once a save has failed, TensorStore prints a traceback for each of its writes that was still under way."""
+    """Drops the traceback that TensorStore prints for each write that was still under way when a save failed."""
     if failure.object is not None or str(failure.exc_value) != "Event loop is closed":
         hook(failure)
 
 
-def complete_steps(path: Path) -> list[int]:
-    """The steps that have a whole checkpoint. Orbax renames a folder once it is written, or in a bucket marks it."""
-    numbered = [entry for entry in path.iterdir() if entry.name.isdecimal()] if path.is_dir() else []
-    return sorted(int(x.name) for x in numbered if not is_remote(path) or (x / "commit_success.txt").exists())
+def checksum_tree(tree: Any) -> str:
+    """Hashes arrays on their devices, one at a time, with the same result on any mesh. All hosts call this together."""
+    return _checksum_json([int(_checksum_array(x)) for x in jax.tree.leaves(tree)])
 
 
-def _memory_item(stream: str) -> str:
-    return f"memory_{stream}" if stream else "memory"
+def _checksum_json(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
-def _trees(state: State) -> dict[str, Any]:
-    """Each tree is an item of its own, so that one can be read without the others. Empty ones are left out."""
-    trees = {f"params_{name}": x for name, x in state.params.items()}
-    trees |= {f"optimizer_{name}": x for name, x in state.optimizer.items()}
-    trees |= {_memory_item(stream): x for stream, x in state.memory.items()}
-    return {name: tree for name, tree in trees.items() if jax.tree.leaves(tree)}
+@jax.jit
+def _checksum_array(x: jax.Array) -> jax.Array:
+    """Sums, modulo 2**32, a hash of each element's bits and position.
+
+    The hash is one to one, so a change to one element always shows. The sum is exact in any order.
+    """
+    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        words = jax.random.key_data(x)
+    elif x.dtype == jnp.bool:
+        words = x.astype(jnp.uint32)
+    else:
+        words = jax.lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * min(x.dtype.itemsize, 4)}")).astype(jnp.uint32)
+    for axis in range(words.ndim):
+        stride = np.uint32(math.prod(words.shape[axis + 1 :]) * 0x9E3779B1 % 2**32)
+        words += stride * jax.lax.broadcasted_iota(jnp.uint32, words.shape, axis)
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):  # MurmurHash3's finaliser.
+        words = (words ^ (words >> shift)) * np.uint32(factor)
+    return jnp.sum(words ^ (words >> 16), dtype=jnp.uint32)
+
+
+class Saver:
+    """Decides when a run saves: every so many steps, every so many minutes, and before it stops for any reason.
+
+    The run goes on after step `done`. All hosts call this together.
+    """
+
+    def __init__(self, trainer: Trainer, folder: RunFolder, checkpoints: Checkpoints, logs: Logs, done: int) -> None:
+        self._trainer, self._folder, self._checkpoints, self._logs = trainer, folder, checkpoints, logs
+        self._saved_step, self._saved_time = done, time.monotonic()
+        self._revisions = models.pinned_commits()
+
+    def save_if_due(self, state: TrainState) -> None:
+        setup = self._trainer.setup
+        self._checkpoints.poll()  # Raises if the last save has failed.
+        if state.step == setup.steps or state.step % setup.config.checkpoint_every == 0:
+            self._save(state)
+        elif on_leader(self._is_overdue):  # The hosts' clocks differ.
+            self._save(state, interim=True)
+
+    def save_and_wait(self, state: TrainState, interim: bool = False) -> None:
+        if state.step != self._saved_step:
+            self._save(state, interim)
+        self._checkpoints.wait()
+
+    def save_after_error(self, error: BaseException, state: TrainState) -> None:
+        """Saves `state` if `error` has left that possible. A failure to do so does not hide `error`."""
+        if not state.step or self._checkpoints.has_failed or is_disk_full(error) or not is_known_to_all(error):
+            return
+        if any(x.is_deleted() for x in jax.tree.leaves(_items(state))):  # They were donated to an update.
+            if state.step != self._saved_step:
+                say(f"The failure came in mid-update, so the steps after {self._saved_step} cannot be saved.")
+            return
+        try:
+            self.save_and_wait(state, interim=True)
+        except Exception as failure:
+            say(f"Step {state.step} could not be saved ({summarize(failure)}).")
+        else:
+            say(f"Step {state.step} is saved, and the same command goes on from there.")
+
+    def _is_overdue(self) -> bool:
+        seconds = 60 * self._trainer.setup.config.checkpoint_minutes
+        return bool(0 < seconds <= time.monotonic() - self._saved_time)
+
+    def _save(self, state: TrainState, interim: bool = False) -> None:
+        on_leader(self._flush)
+        self._checkpoints.save(self._trainer.without_bases(state), interim=interim)
+        self._saved_step, self._saved_time = state.step, time.monotonic()
+
+    def _flush(self) -> None:
+        self._logs.flush()
+        if self._revisions != models.pinned_commits():  # A reward function has loaded a model from the hub.
+            self._revisions = models.pinned_commits()
+            self._folder.write_record(self._folder.record() | {"revisions": self._revisions})
+
+
+def save_starting_files(folder: RunFolder, setup: Setup) -> None:
+    """Copies to `base/` the config and tokenizer with which each saved role starts."""
+    for role in setup.exported:
+        files.remove(folder.base_of(role))
+        with files.staged(folder.base_of(role)) as target:
+            models.copy_config_and_tokenizer(setup.roles[role].model.folder, target)
+
+
+def restore_starting_files(folder: RunFolder, setup: Setup) -> None:
+    """Puts back what `base/` has lost, from the starting models. A resumed run has been checked against those."""
+    for role in setup.exported:
+        source, kept = setup.roles[role].model.folder, folder.base_of(role)
+        lost = [x for x in models.CONFIG_AND_TOKENIZER_FILES if (source / x).is_file() and not (kept / x).exists()]
+        if lost:
+            with files.staged(kept) as target:
+                target.mkdir(parents=True, exist_ok=True)
+                for name in lost:
+                    shutil.copyfile(source / name, target / name)
+            say(f"{kept} had lost {', '.join(lost)}. They have been copied from {setup.roles[role].path} again.")
+
+
+def save_models(folder: RunFolder, setup: Setup, params: Mapping[str, Params]) -> dict[str, Model]:
+    """Writes the policy and each trained role in Hugging Face's format, and returns them."""
+    bases = {role: models.BaseModel(**x["base"]) for role, x in on_leader(folder.record).get("lora", {}).items()}
+    head_info = head_meanings(setup)
+    trained = {
+        x: dataclasses.replace(setup.roles[x].model, params=params[x], base=bases.get(x), head_info=head_info[x])
+        for x in setup.exported
+    }
+    for role, model in reversed(trained.items()):  # The policy's comes last, as its folder marks a finished run.
+        _save_model(folder, role, model, setup.config.export_dtype)
+    return trained
+
+
+def _save_model(folder: RunFolder, role: str, model: Model, dtype: str) -> None:
+    source = agree(lambda: models.locate_model(folder.base_of(role), weights=False))
+    config = model.decoder.config
+
+    def write_adapter(params: Params) -> None:
+        assert model.base
+        models.save_adapter(folder.adapter_of(role), source, config, params, model.base, model.head_info)
+
+    if model.base:
+        on_leader_with(model.params, write_adapter)
+    models.save_merged(folder.model_of(role), source, config, model.params, model.base, model.head_info, dtype)
+
+
+def set_models_aside(folder: RunFolder) -> None:
+    """Moves away the models of a run that has been extended, since they are no longer its last."""
+    for path in (folder.roles, folder.adapter, folder.model):
+        if path.exists():
+            target = folder.set_aside(path, path.name)
+            say(f"{path} is not of the run's latest step, and has been moved to {target}.")

@@ -33,8 +33,8 @@ from jaxrl_lm.training._binding import (
 from jaxrl_lm.training._method import MEMORY, Method, Streams, inputs_of, output_of
 
 if TYPE_CHECKING:
-    from jaxrl_lm.training._plan import Plan
     from jaxrl_lm.training._roles import Role
+    from jaxrl_lm.training._setup import Setup
 
 
 # Arrays that only some sources and stages make. A function may ask for one optionally, by giving it a default.
@@ -301,15 +301,15 @@ _BEFORE, _AFTER = (
 )
 
 
-def head_meanings(plan: "Plan") -> dict[str, HeadInfos]:
+def head_meanings(setup: "Setup") -> dict[str, HeadInfos]:
     """For each role that the run saves. A head that the run does not train keeps the meaning that it came with."""
     found: dict[str, HeadInfos] = {}
-    for name in plan.exported:
-        role, own = plan.roles[name], {}
+    for name in setup.exported:
+        role, own = setup.roles[name], {}
         for head in role.model.params.get("heads", ()):
-            trainers = [x for x in plan.streams if head in map(HEAD_OF.get, x.trained_readouts.get(name, ()))]
+            trainers = [x for x in setup.streams if head in map(HEAD_OF.get, x.trained_readouts.get(name, ()))]
             if trainers:
-                own[head] = _together([_trained_meaning(plan, method, name, head) for method in trainers])
+                own[head] = _together([_trained_meaning(setup, method, name, head) for method in trainers])
             else:
                 own[head] = models.read_head_info(locate_model(role.path)).get(head)
         found[name] = {head: x for head, x in own.items() if x is not None}
@@ -325,19 +325,19 @@ def _together(meanings: Sequence[HeadInfo | None]) -> HeadInfo | None:
     return HeadInfo(tuple(name for x in known for name in x.losses), states, known[0].units)
 
 
-def _trained_meaning(plan: "Plan", method: Method, role: str, head: str) -> HeadInfo | None:
+def _trained_meaning(setup: "Setup", method: Method, role: str, head: str) -> HeadInfo | None:
     """None if the made-up batch does not tell, as when a vocabulary function reads the head."""
     readouts = [x for x in method.trained_readouts[role] if HEAD_OF[x] == head]
     if WIDE_OUTPUTS.keys() & set(readouts):
         return None
-    arrays, states, trainers = _made_up_batch(plan, method), set(), []
+    arrays, states, trainers = _made_up_batch(setup, method), set(), []
     names = {array_name(role, x): _BEFORE if x == "value" else _AFTER for x in readouts if x != "value_ahead"}
     for loss in method.losses:
         taken = tuple(name for name in names if name in loss.inputs)
         try:
             gradients = _gradients(method, loss, taken, arrays) if taken else {}
         except UserError:
-            if not plan.has_program:
+            if not setup.has_program:
                 raise
             return None  # It needs arrays or groups that only the program's own batches have.
         reached = {names[name][t] for name, x in gradients.items() for t in np.nonzero(np.asarray(x))[-1]}
@@ -365,11 +365,11 @@ def _units(method: Method, trainers: list[Bound]) -> str:
     return models.HeadInfo.SHAPED if any(x.fn is not rewards.kl_penalty for x in stages) else models.HeadInfo.REWARDS
 
 
-def _made_up_batch(plan: "Plan", method: Method) -> Arrays:
+def _made_up_batch(setup: "Setup", method: Method) -> Arrays:
     """The arrays of a step, with random numbers. Each episode's rewards add up to less than 1."""
-    size, group_size, actions = plan.rollouts.programs.shape
-    group_size = max(group_size, 2) if plan.has_program else group_size  # Its groups may be of any size.
-    blank = plan.rollouts.pad([], method.stream, (size, group_size, actions)).arrays
+    size, group_size, actions = setup.rollouts.spec.shape
+    group_size = max(group_size, 2) if setup.has_program else group_size  # Its groups may be of any size.
+    blank = setup.rollouts.pad([], method.stream, (size, group_size, actions)).arrays
     shape = (*blank["mask"].shape[:2], len(_TURNS))
     rng = np.random.default_rng(0)
 

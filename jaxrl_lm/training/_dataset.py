@@ -1,4 +1,4 @@
-"""The rows of a run: read, encoded, split, and summed up for planning."""
+"""The data of a run: reads, tokenises and splits its rows, and hands them to rollout programs."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxrl_lm.config import column_names, sources
+from jaxrl_lm import rollouts
+from jaxrl_lm.config import column_names, sources, updated
 from jaxrl_lm.data import (
     TEMPLATE_FIELDS,
+    DataRow,
     Example,
     Order,
     RowEncoder,
@@ -17,37 +19,47 @@ from jaxrl_lm.data import (
     Table,
     Tokenize,
     add_targets,
+    as_number,
     encode,
     fingerprint,
     hold_out,
     how_to_set_aside,
+    is_finite,
+    normalize_key,
+    other_responses,
     read_table,
     resolve_chat,
     select,
+    turn_ends,
 )
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models import Tokenizer
-from jaxrl_lm.runtime import TrajectoryGroup
-from jaxrl_lm.training._columns import numeric_columns, taken_columns
-from jaxrl_lm.training._environments import generated_rows
+from jaxrl_lm.runtime import Trajectory, TrajectoryGroup
+from jaxrl_lm.training._binding import Arrays
 from jaxrl_lm.training._method import Streams
+from jaxrl_lm.training._rewards import HOW_TO_REWARD
+
+# The seeds that training makes up for an environment are at least this. Those from a row's number are below it.
+FIRST_SEED = 2**30
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
+    """The tokenised rows of a run, and the order in which it draws them."""
+
     tables: Sequence[Table]  # Of `data.path` and, if it is set, of `eval.path`.
     train: Sequence[Example]  # If they are streamed, each is tokenised when it is asked for.
     held_out: Sequence[Example]
     order: Order
-    numeric: Mapping[str, tuple[int, ...]]  # The columns that a method could take, with their shapes per row.
-    columns: Mapping[str, tuple[int, ...]]  # Those that this one takes.
+    numeric: Mapping[str, tuple[int, ...]]  # The columns that a method could take as `data_NAME`, with a row's shape.
+    columns: Mapping[str, tuple[int, ...]]  # Those that the run's method does take.
     first_held_out_id: int  # What is added to the number of a held-out row to give its `prompt_id`.
     summary: str
     stream: StreamedExamples | None
 
     @property
     def examples(self) -> list[Example]:
-        """All of them or, of a stream, a sample and the longest that there can be. They decide the shapes of a run."""
+        """The examples that decide a run's shapes: all or, of a stream, a sample and the longest that there can be."""
         return [*(self.stream.shape_examples if self.stream else self.train), *self.held_out]
 
     @property
@@ -70,21 +82,21 @@ class Dataset:
         return {"data.path": train, "eval.path": fingerprint(self.held_out)}
 
     def draw(self, position: int) -> tuple[list[Example], int]:
-        """The batch that comes after `position` rows have been drawn, and the position after it."""
+        """Returns the batch that comes after `position` rows have been drawn, and the position after it."""
         examples = self._take(self.order.batch(position))
         return examples, position + len(examples)
 
-    def prepare(self, position: int) -> None:
-        """Does ahead of time what work `draw(position)` has."""
+    def prefetch(self, position: int) -> None:
+        """Tokenises the streamed rows of `draw(position)` ahead of time."""
         if self.stream:
             self.stream.prefetch(self.order.batch(position))
 
-    def account(self, examples: Sequence[Example]) -> dict[str, int]:
-        """Reports what the examples of a step lost, unless the summary has, and gives the counts to log."""
+    def report_cuts(self, examples: Sequence[Example]) -> dict[str, int]:
+        """Reports which of a step's streamed rows were truncated or dropped, and returns the counts to log."""
         return self.stream.report_drawn(examples) if self.stream else {}
 
     def typical(self, size: int) -> list[Sequence[Example]]:
-        """About 16 batches of `size` rows, from all over the data."""
+        """Returns about 16 batches of `size` rows, from all over the data."""
         stride = size * max(len(self.train) // (16 * size), 1)
         indices = range(len(self.train))
         return [self._take(indices[i : i + size]) for i in indices[::stride]]
@@ -94,83 +106,99 @@ class Dataset:
 
 
 def read_tables(config: ConfigDict) -> list[Table]:
-    """Only the rows of `data.path` can be streamed, as an evaluation holds all of its own at once."""
+    """Reads `data.path` and any `eval.path`. Only the first can be streamed: an evaluation holds all its rows."""
     stream = config.data.stream
     if config.source == "data" and config.history:
         if stream:
             raise UserError("With history, max_length does not bound an episode, so data.stream cannot be true.")
         stream = False
-    key, rows = (
-        ("env.problems", generated_rows(config)) if config.data.path is None else ("data.path", config.data.path)
-    )
-    paths = {key: (rows, stream), "eval.path": (config.eval.path, False)}
-    options: dict[str, Any] = {"columns": column_names(config), "needs_prompt": not _has_environment(config)}
-    options |= {"chat": config.data.chat, "sampling": config.source != "data" and not _has_environment(config)}
-    return [read_table(path, name, stream=x, **options) for name, (path, x) in paths.items() if path is not None]
+    has_environment = config.env.fn is not None
+    options: dict[str, Any] = {
+        "columns": column_names(config),
+        "needs_prompt": not has_environment,
+        "chat": config.data.chat,
+        "sampling": config.source != "data" and not has_environment,
+    }
+    if config.data.path is None:
+        seeds = [{"seed": FIRST_SEED + i} for i in range(config.env.problems)]
+        tables = [read_table(seeds, "env.problems", stream=stream, **options)]
+    else:
+        tables = [read_table(config.data.path, "data.path", stream=stream, **options)]
+    if config.eval.path is not None:
+        tables.append(read_table(config.eval.path, "eval.path", stream=False, **options))
+    return tables
 
 
-def settle_data_chat(config: ConfigDict, tables: Sequence[Table], tokenizer: Tokenizer) -> None:
-    """Fills in `config.data.chat`, and applies it to the tables. An environment gets its problems as they are."""
-    if config.data.chat is None:
-        config.data.chat = not _has_environment(config) and resolve_chat(None, tables, tokenizer.has_template)
+def with_chat_default(config: ConfigDict, tables: Sequence[Table], tokenizer: Tokenizer) -> ConfigDict:
+    """Fills in `data.chat`, and applies it to the tables. An environment gets its problems as they are."""
+    if config.data.chat is not None:
+        return config
+    chat = config.env.fn is None and resolve_chat(None, tables, tokenizer.has_template)
+    return updated(config, {"data.chat": chat})
 
 
 def build_dataset(
-    config: ConfigDict,
-    tables: Sequence[Table],
-    tokenizer: Tokenizer,
-    streams: Streams,
-    tokenize: Tokenize | None = None,
-) -> Dataset:
-    """Also fills in `config.group_size`. `tokenize` takes the place of the policy's way from a row to its tokens."""
-    online, method = config.source != "data", streams.default
+    config: ConfigDict, tables: Sequence[Table], tokenizer: Tokenizer, streams: Streams, tokenize: Tokenize | None
+) -> tuple[ConfigDict, Dataset]:
+    """Tokenises and splits the tables. Returns the config with `group_size` filled in, and the data set.
+
+    `tokenize`, if it is given, replaces the usual way from a row to its tokens.
+    """
+    is_offline, method = config.source == "data", streams.default
+    wanted = config.group_size if is_offline else 0  # The responses to take of each row. None takes all.
     if config.group_size is None:
-        config.group_size, wanted = max(len(row.responses) for table in tables for row in table.representatives), None
-    else:
-        wanted = 0 if online else config.group_size
-    responses, compared = 0 if online else config.group_size, not online and "reward" not in method.names_for_training
-    if config.data.keep_pair_order:
-        for table in tables:
-            if table.layout == "preference pairs":
-                table.change_rows(lambda row: dataclasses.replace(row, tied_ranks=None))
-    if not sources(config.reward):
-        for table in tables:
-            _refuse_left_out(table)
-    if template := config.data.target_template:
-        if online or config.group_size != 2:
-            raise UserError("data.target_template makes pairs of the data, so it needs source=data and group_size=2.")
-        for table in tables:
-            add_targets(table, template)
+        wanted = None
+        most = max(len(row.responses) for table in tables for row in table.representatives)
+        config = updated(config, {"group_size": most})
+    responses = config.group_size if is_offline else 0
+    compares_responses = is_offline and "reward" not in method.names_for_training
+    _adapt_tables(config, tables)
     options = {
         "tokenizer": tokenizer,
-        "max_length": config.max_length - config.max_new_tokens if online else config.max_length,
+        "max_length": config.max_length if is_offline else config.max_length - config.max_new_tokens,
         "group_size": wanted,
-        "drop_identical": compared and config.data.drop_ties,
+        "drop_identical": compares_responses and config.data.drop_ties,
         "history": config.history,
         "step_separator": config.step_separator,
         # An environment makes the first observation, so a row's own prompt never reaches the model.
-        "tokenize": (lambda _: (TrajectoryGroup([0]), False)) if _has_environment(config) else tokenize,
+        "tokenize": tokenize if config.env.fn is None else lambda _: (TrajectoryGroup([0]), False),
     }
     train, held_out, stream = _split(tables[0], config.eval.holdout, options)
-    held_out = encode(tables[1], **options) if len(tables) > 1 else held_out
-    numeric = numeric_columns(tables[0], responses)
+    if len(tables) > 1:
+        held_out = encode(tables[1], **options)
+    numeric = _numeric_columns(tables[0], responses)
     taken = [name.removeprefix("data_") for name in sorted(streams.names) if name.startswith("data_")]
-    columns = taken_columns(tables, taken, responses)
-    for table in tables:
-        if compared and "data_label" not in method.names_for_training:
-            _refuse_undesirable(table)
+    columns = _taken_columns(tables, taken, responses)
+    if compares_responses and "data_label" not in method.names_for_training:
+        for table in tables:
+            _refuse_false_labels(table)
 
     order = Order(len(train), config.batch_size, config.seed if config.data.shuffle else None)
     lines = [tables[0].summary(), *([stream.sample_summary()] if stream else []), *(x.summary() for x in tables[1:])]
-    summary = "\n".join(lines) + (f"\n  {len(held_out)} held out for evaluation" if config.eval.holdout else "")
+    if config.eval.holdout:
+        lines.append(f"  {len(held_out)} held out for evaluation")
     first_id = train[-1].row.number if config.eval.path is not None else 0
-    return Dataset(tables, train, held_out, order, numeric, columns, first_id, summary, stream)
+    return config, Dataset(tables, train, held_out, order, numeric, columns, first_id, "\n".join(lines), stream)
+
+
+def _adapt_tables(config: ConfigDict, tables: Sequence[Table]) -> None:
+    """Applies `data.keep_pair_order` and `data.target_template`, and refuses columns that would have no effect."""
+    for table in tables:
+        if config.data.keep_pair_order and table.layout == "preference pairs":
+            table.change_rows(lambda row: dataclasses.replace(row, tied_ranks=None))
+        if not sources(config.reward):
+            _refuse_left_out(table)
+    if template := config.data.target_template:
+        if config.source != "data" or config.group_size != 2:
+            raise UserError("data.target_template makes pairs of the data, so it needs source=data and group_size=2.")
+        for table in tables:
+            add_targets(table, template)
 
 
 def _split(
     table: Table, holdout: float | None, options: Mapping[str, Any]
 ) -> tuple[Sequence[Example], Sequence[Example], StreamedExamples | None]:
-    """The examples to train on, those that are held out, and the stream if the first are one."""
+    """Returns the examples to train on, those that are held out, and the stream if the first are streamed."""
     encoder = RowEncoder(table, **options) if table.digest else None
     examples = [] if encoder else encode(table, **options)
     held = hold_out(table.rows, holdout) if holdout and table.rows else np.zeros(len(table.rows), bool)
@@ -180,12 +208,8 @@ def _split(
     return stream.examples, encoder.all(select(table.rows, held)), stream
 
 
-def _has_environment(config: ConfigDict) -> bool:
-    return config.env.fn is not None
-
-
 def _refuse_left_out(table: Table) -> None:
-    """Without a reward function to take it, a passage beside a finished prompt would have no effect."""
+    """Refuses a passage beside a finished prompt. Only a reward function could take it."""
     for column, numbers in table.left_out.items():
         if column not in TEMPLATE_FIELDS:
             raise table.error_at(
@@ -195,11 +219,130 @@ def _refuse_left_out(table: Table) -> None:
             )
 
 
-def _refuse_undesirable(table: Table) -> None:
-    """In unpaired preference data, a false label marks a response that is not to be imitated."""
+def _refuse_false_labels(table: Table) -> None:
+    """Refuses unpaired preference data, in which a false label marks a response that is not to be imitated."""
     for row in table.representatives:
         if len(row.responses) == 1 and row.columns.get("label") is False:
             raise table.error(
                 row,
                 "label is false, but this method ignores labels. Remove such rows, or use a loss that takes data_label",
             )
+
+
+def _numeric_columns(table: Table, responses: int) -> dict[str, tuple[int, ...]]:
+    """Finds the columns that hold a number, or one per response, in the first row that has them; and their shapes."""
+    first = {name: row for row in reversed(table.representatives) for name, x in row.columns.items() if x is not None}
+    shapes = {name: _numeric_shape(row, name, responses) for name, row in first.items()}
+    return {name: shape for name, shape in shapes.items() if shape is not None}
+
+
+def _taken_columns(tables: Sequence[Table], names: Sequence[str], responses: int) -> dict[str, tuple[int, ...]]:
+    """Finds the shapes of those columns among `names` that any row has. Every row must then have such a value."""
+    rows = [(table, row) for table in tables for row in table.representatives]
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name in names:
+        values = [_column_value(row.columns, name) for _, row in rows]
+        first = next((x for x in values if x is not None), None)
+        if first is None:
+            continue
+        shapes[name] = (responses,) if responses and isinstance(first, list) else ()
+        for (table, row), value in zip(rows, values, strict=True):
+            if _numeric_shape(row, name, responses) != shapes[name]:
+                kind = "a finite number for each response" if shapes[name] else "a finite number"
+                raise table.error(row, f"the method takes data_{name}, so {name!r} must be {kind}, not {value!r:.40}")
+    return shapes
+
+
+def _column_value(columns: Mapping[str, Any], name: str) -> Any:
+    """Returns a row's column `name` or, failing that, one that differs from it only in spelling, such as `Margin`."""
+    if name in columns:
+        return columns[name]
+    return next((value for key, value in columns.items() if normalize_key(str(key)) == normalize_key(name)), None)
+
+
+def _numeric_shape(row: DataRow, name: str, responses: int) -> tuple[int, ...] | None:
+    value = _column_value(row.columns, name)
+    if as_number(value) is not None:
+        return ()
+    if isinstance(value, list) and responses and 0 < len(row.responses) == len(value) and all(map(is_finite, value)):
+        return (responses,)
+    return None
+
+
+class RowBuilder:
+    """Turns examples into the rows that rollout programs get, and their columns into arrays.
+
+    With `takes_scores`, the data's responses get their rewards from the scores in their rows.
+    """
+
+    def __init__(
+        self, config: ConfigDict, data: Dataset, tokenizer: rollouts.RoleTokenizer, takes_scores: bool
+    ) -> None:
+        self._data, self._tokenizer, self._takes_scores = data, tokenizer, takes_scores
+        self.mismatched = None  # Gives the response to another prompt, for an example.
+        if config.auxiliary == "mismatched":
+            self.mismatched = other_responses(data.train, data.held_out, config.max_length)
+        if takes_scores:
+            for table in data.tables:
+                _check_scores(table)
+
+    def of(self, example: Example, held_out: bool = False) -> rollouts.Row:
+        """Returns the row of an example, with the data's own responses as episodes."""
+        row, prompt_ids = example.row, tuple(example.group.prompt)
+        prompt_id = row.number - 1 + (self._data.first_held_out_id if held_out else 0)
+
+        def episode(trajectory: Trajectory, g: int | None = None) -> rollouts.Episode:
+            completion, rank = (None, None) if g is None else (row.responses[g], row.ranks[g])
+            return rollouts.given_episode(self._tokenizer, row.prompt, prompt_ids, trajectory, completion, rank)
+
+        episodes = [episode(x, g if g < len(row.responses) else None) for g, x in enumerate(example.group.trajectories)]
+        if self._takes_scores and episodes:
+            rewards = data_rewards(example, self._data.tables[-1 if held_out else 0])
+            episodes = [x.replace(reward=own) for x, own in zip(episodes, rewards, strict=False)]
+        mismatched = episode(self.mismatched(example)) if self.mismatched and episodes else None
+        return rollouts.Row(row.number, prompt_id, row.prompt, row.columns, prompt_ids, tuple(episodes), mismatched)
+
+    def arrays(self, groups: Sequence[rollouts.Group], shape: rollouts.Shape) -> Arrays:
+        """Returns `prompt_id` and `data_COLUMN` for a batch. Filler has the id -1 and the value 0."""
+        columns = self._data.columns
+        arrays = {f"data_{name}": np.zeros((shape[0], *own), np.float32) for name, own in columns.items()}
+        ids = np.full(shape[0], -1, np.int32)
+        for b, row in enumerate(group[0].row for group in groups):
+            if row is None:
+                continue
+            ids[b] = row.id
+            for name, is_per_response in columns.items():
+                value, count = _column_value(row._columns, name), len(row._episodes)
+                if is_per_response:
+                    arrays[f"data_{name}"][b, :count] = value[:count]
+                else:
+                    arrays[f"data_{name}"][b] = as_number(value)
+        return arrays | {"prompt_id": ids}
+
+
+def data_rewards(example: Example, table: Table) -> list[np.ndarray]:
+    """Returns the reward of each action of each of an example's episodes, from the scores in its row."""
+    scores: Sequence[float | list[float]] = [rewards for rewards, _ in example.row.logged] or table.scores(example.row)
+    return [_action_rewards(x, score) for x, score in zip(example.group.trajectories, scores, strict=False)]
+
+
+def _action_rewards(trajectory: Trajectory, score: float | list[float]) -> np.ndarray:
+    """Puts a score on the last action of its episode or, if there is one for each turn, of its turn."""
+    rewards = np.zeros(len(trajectory.actions), np.float32)
+    if isinstance(score, list):
+        ends = turn_ends(trajectory)
+        rewards[ends] = score[: len(ends)]
+    else:
+        rewards[-1] = score
+    return rewards
+
+
+def _check_scores(table: Table) -> None:
+    try:
+        for row in table.representatives:
+            if not row.logged:
+                table.scores(row)
+    except UserError as error:
+        raise UserError(
+            f"This method needs a reward for each response. {error} Or score them in the run: {HOW_TO_REWARD}"
+        ) from error

@@ -1,130 +1,291 @@
-"""Held-out metrics, and samples with per-token credit. Nothing here changes the run."""
+"""Whether a run is learning: its held-out metrics and samples, and the watch that stops it if it has stalled."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_lm import metrics
-from jaxrl_lm.config import Purpose
-from jaxrl_lm.hosts import fetch
+from jaxrl_lm.errors import UserError, say
+from jaxrl_lm.hosts import fetch, on_leader
 from jaxrl_lm.models import combine_params
 from jaxrl_lm.rollouts import Group, as_trajectories, shape_of
-from jaxrl_lm.runtime import Ids, Packed, TrajectoryGroup
-from jaxrl_lm.training._batches import pack_in_parts
-from jaxrl_lm.training._binding import POLICY, REF, Arrays, array_names
+from jaxrl_lm.runtime import Packed, Trajectory, TrajectoryGroup
+from jaxrl_lm.training._binding import OLD, POLICY, REF, Arrays, array_name, array_names, by_role
 from jaxrl_lm.training._method import Method
-from jaxrl_lm.training._padded import Padded
-from jaxrl_lm.training._selection import grown
-from jaxrl_lm.training._step import State, Trainer, joined, of_stream
+from jaxrl_lm.training._programs import grow_shape
+from jaxrl_lm.training._rollouts import StreamBatch, TrainBatch
+from jaxrl_lm.training._step import Purpose, Trainer, TrainState, merge_metrics, with_stream_prefix
+from jaxrl_lm.training._workdir import RunFolder, read_records
+
+_Record = Mapping[str, Any]  # What a step logs.
+
+_MAX_IDLE_STEPS = 5  # So many in a row without an update stop a run.
+_ROUNDING = 1e-6  # Of the summed derivatives of a loss by its readouts, which are of the order of 1.
+# For each readout, what stands in for it under the starting weights, given the sampler's log-probabilities.
+_AT_START: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "logp": lambda logp: logp,
+    "entropy": jnp.negative,
+    **dict.fromkeys(("log_partition", "value", "value_after", "value_ahead"), jnp.zeros_like),
+}
 
 
 class Evaluator:
-    def __init__(self, trainer: Trainer, pause: Callable[[], None] = lambda: None) -> None:
-        """`pause` is called before each batch that is drawn, and may raise to give up."""
-        self._pause, self._learners, self._plan = pause, trainer.learners, trainer.plan
-        self._measures = {method.stream: self._compile(method) for method in trainer.plan.streams}
+    """Computes held-out metrics, and samples with per-token credit. Nothing here changes the run.
 
-    def _compile(self, method: Method) -> Callable[[Arrays, Mapping[str, Any]], Arrays]:
-        """The stages, loss and metrics of a stream as one program."""
-        config = self._plan.config
+    `check_stop` is called before each batch that is sampled, and may raise to give up.
+    """
+
+    def __init__(self, trainer: Trainer, check_stop: Callable[[], None] = lambda: None) -> None:
+        self._check_stop, self._learners, self._setup = check_stop, trainer.learners, trainer.setup
+        self._measures = {method.stream: self._jit_measure(method) for method in trainer.setup.streams}
+
+    def __call__(self, state: TrainState) -> dict[str, Any]:
+        """Returns the record of one evaluation."""
+        setup, config = self._setup, self._setup.config
+        key = Purpose.EVALUATION.key(config.seed, 0)  # Always the same, so that evaluations differ by the model alone.
+        batches: dict[str, StreamBatch] = {}
+        values = {}
+        if setup.data.held_out:
+            batches, counts = setup.rollouts.create_eval_batch(state, key, self._check_stop)
+            measured = [with_stream_prefix(x, self._metrics(x, batch, state)) for x, batch in batches.items()]
+            values = merge_metrics([*measured, counts, {"rows": len(setup.data.held_out)}])
+        if batches and (config.source == POLICY or setup.has_program):
+            groups = batches[""].episodes
+        else:
+            groups = setup.rollouts.sample_for_report(state, key, self._check_stop)
+        beta = setup.method.beta(max(state.step - 1, 0))
+        samples = self._samples(groups[: config.eval.samples], state, beta)
+        return {"step": state.step, "metrics": values, "beta": beta, "samples": samples}
+
+    def _jit_measure(self, method: Method) -> Callable[[Arrays, Mapping[str, Any]], Arrays]:
+        """Jits the stages, loss and metrics of a stream as one function."""
+        config = self._setup.config
         if config.eval.temperature not in (None, config.temperature):
             # These compare with the sampler, or estimate from its samples, and would be wrong at another temperature.
             for metric in (metrics.on_policy, metrics.log_ratios, metrics.stale_samples):
                 method = method.without_metric(metric)
         return jax.jit(lambda arrays, memory: method.measure(method.run_stages(arrays, memory)[0]))
 
-    def __call__(self, state: State) -> dict[str, Any]:
-        """The record of one evaluation. It always uses the same random key, so that two differ by the model alone."""
-        plan, config = self._plan, self._plan.config
-        key = Purpose.EVALUATION.key(config.seed, 0)
-        inputs = state.params, key, state.step, state.program_state, state.memory[""], self._pause
-        batches: dict[str, Padded] = {}
-        values = {}
-        if plan.data.held_out:
-            batches, counts = plan.rollouts.evaluate(*inputs)
-            measured = [of_stream(stream, self._metrics(stream, batch, state)) for stream, batch in batches.items()]
-            values = joined([*measured, counts, {"rows": len(plan.data.held_out)}])
-        if batches and (config.source == POLICY or plan.has_program):
-            groups = batches[""].episodes
-        else:
-            groups = plan.rollouts.show(*inputs)
-        samples = self._samples(groups[: config.eval.samples], state)
-        return {"step": state.step, "metrics": values, "beta": self._beta(state), "samples": samples}
+    def _pack(self, groups: Sequence[TrajectoryGroup], shape: Sequence[int]) -> list[Packed]:
+        """Packs groups in parts of the size that training packs, so that its compiled programs serve."""
+        config = self._setup.config
+        return self._setup.pack(groups, (len(groups), *shape[1:]), config.batch_size // config.minibatches)
 
-    def _beta(self, state: State) -> float:
-        return self._plan.method.beta(max(state.step - 1, 0))
-
-    def _pack(self, groups: Sequence[TrajectoryGroup], shape: tuple[int, ...]) -> list[Packed]:
-        """In parts of the size that training packs, so that its programs serve."""
-        size = self._plan.config.batch_size // self._plan.config.minibatches
-        return pack_in_parts(self._plan, groups, (size, shape[1], shape[2]), parts=-(-len(groups) // size))
-
-    def _metrics(self, stream: str, batch: Padded, state: State) -> dict[str, float]:
-        """The readouts of all rows go to the loss and the metrics in one call, so the batch size cannot matter."""
-        learner, step, mask = self._learners[stream], max(state.step - 1, 0), batch.arrays["mask"]
-        if self._plan.has_program and not mask.any():
+    def _metrics(self, stream: str, batch: StreamBatch, state: TrainState) -> dict[str, float]:
+        """Calls the loss and the metrics once, on the readouts of all rows, so that the batch size cannot matter."""
+        learner, mask = self._learners[stream], batch.arrays["mask"]
+        if self._setup.has_program and not mask.any():
             return {}
-        _, given = learner.complete(batch.arrays)
+        step = max(state.step - 1, 0)
+        _, given = learner.check_arrays(batch.arrays)
         readouts = learner.read(state.params, self._pack(batch.groups, mask.shape), learner.method.names, step)
         arrays = learner.place(given) | {name: x[: len(mask)] for name, x in readouts.items()}
         arrays |= {"step": learner.place(np.int32(step)), "key": learner.key(Purpose.EVALUATION, 1)}
         values = {name: float(x) for name, x in self._measures[stream](arrays, state.memory[stream]).items()}
         return learner.with_kl(values, batch, state.step)
 
-    def _samples(self, groups: Sequence[Group], state: State) -> list[dict[str, Any]]:
-        """For each group, its prompt, all that was sampled, and the data's own responses to its row."""
+    def _samples(self, groups: Sequence[Group], state: TrainState, beta: float) -> list[dict[str, Any]]:
+        """Describes each group for the report: its prompt, its samples, and the data's own responses to its row."""
         if not groups:
             return []
-        plan = self._plan
-        shown = (plan.data.held_out or plan.data.train)[: plan.config.eval.samples]
-        examples = {example.row.number: example for example in shown}
-        rows = [examples.get(group[0].row.number) if group[0].row else None for group in groups]
+        setup = self._setup
+        shown = (setup.data.held_out or setup.data.train)[: setup.config.eval.samples]
+        by_number = {example.row.number: example for example in shown}
+        examples = [by_number.get(group[0].row.number) if group[0].row else None for group in groups]
         sampled = list(map(as_trajectories, groups))
-        given = [example.group if example else TrajectoryGroup([0]) for example in rows]
-        shape = grown(plan.rollouts.programs.shape, shape_of(groups))
-        responses = list(self._responses([*sampled, *given], shape, state))
+        both = [*sampled, *(example.group if example else TrajectoryGroup([0]) for example in examples)]
+        credit = beta * self._log_ratios(both, grow_shape(setup.rollouts.spec.shape, shape_of(groups)), state)
+        responses = [
+            [self._response(x, credit[b, g]) for g, x in enumerate(group.trajectories) if x.actions]
+            for b, group in enumerate(both)
+        ]
 
         samples = []
-        for b, (group, example) in enumerate(zip(groups, rows, strict=True)):
+        for b, (group, example) in enumerate(zip(groups, examples, strict=True)):
             for response, episode in zip(responses[b], (x for x in group if x.token_ids), strict=True):
                 if episode.reward is not None:
                     response["reward"] = episode.reward
                 if episode.extras:
                     response["extras"] = episode.extras
-            if plan.config.env.fn is not None:
-                prompt: Any = "".join(plan.policy.tokenizer.pieces(sampled[b].prompt))
+            if setup.config.env.fn is not None:
+                prompt: Any = "".join(setup.policy.tokenizer.pieces(sampled[b].prompt))
             else:
-                prompt = example.row.prompt if example and not plan.has_program else group[0].prompt
+                prompt = example.row.prompt if example and not setup.has_program else group[0].prompt
             samples.append({"prompt": prompt, "sampled": responses[b], "given": responses[len(groups) + b]})
         return samples
 
-    def _responses(
-        self, groups: Sequence[TrajectoryGroup], shape: tuple[int, ...], state: State
-    ) -> Iterator[list[dict[str, Any]]]:
-        """Each group's real episodes as text pieces with their credit, which is 0 on observations."""
-        plan, params = self._plan, state.params
+    def _log_ratios(self, groups: Sequence[TrajectoryGroup], shape: Sequence[int], state: TrainState) -> np.ndarray:
+        """Computes `logp - ref_logp` for each action."""
+        params = state.params
         if REF not in params:  # The method has no reference, so the starting model stands in for a moment.
-            start = dataclasses.replace(plan.roles[POLICY], whole=False).load()
+            start = dataclasses.replace(self._setup.roles[POLICY], float32=False).load()
             params = params | {REF: combine_params(params[POLICY], start)}
-        wanted = array_names((POLICY, REF), ["logp"])
-        arrays = fetch(self._learners[""].read(params, self._pack(groups, shape), wanted, 0))
-        credit = self._beta(state) * (arrays["logp"] - arrays["ref_logp"])
-        for group, rows in zip(groups, credit, strict=False):
-            yield [
-                {
-                    "tokens": plan.policy.tokenizer.pieces(np.asarray(episode.tokens).tolist()),
-                    "credit": _by_token(row, episode.turns),
-                    "length": len(episode.actions),
-                    "terminated": episode.terminated,
-                }
-                for episode, row in zip(group.trajectories, rows, strict=False)
-                if episode.actions
-            ]
+        arrays = fetch(self._learners[""].read(params, self._pack(groups, shape), {"logp", "ref_logp"}, 0))
+        return arrays["logp"] - arrays["ref_logp"]
+
+    def _response(self, trajectory: Trajectory, credit: np.ndarray) -> dict[str, Any]:
+        """Describes an episode as pieces of text with their credit, which is 0 on observations."""
+        by_action = iter(credit.tolist())
+        return {
+            "tokens": self._setup.policy.tokenizer.pieces(np.asarray(trajectory.tokens).tolist()),
+            "credit": [next(by_action) if turn >= 0 else 0.0 for turn in trajectory.turns],
+            "length": len(trajectory.actions),
+            "terminated": trajectory.terminated,
+        }
 
 
-def _by_token(by_action: np.ndarray, turns: Ids) -> list[float]:
-    values = iter(by_action.tolist())
-    return [next(values) if turn >= 0 else 0.0 for turn in turns]
+class StallDetector:
+    """Stops a run that cannot learn: its updates are skipped step after step, or it has never had a gradient.
+
+    The run goes on after step `done`. All that this knows is in the log, so it holds across a resume.
+    """
+
+    def __init__(self, trainer: Trainer, folder: RunFolder, done: int) -> None:
+        self._learner, self._setup = trainer.learners[""], trainer.setup
+
+        def read_log() -> tuple[list[_Record], list[_Record] | None]:
+            records: list[_Record] = [x for x in read_records(folder.metrics) if x["step"] <= done]
+            attempts = [x for x in records if not self._is_pause(x)]
+            idle = list(itertools.takewhile(lambda x: not x["updates"], reversed(attempts[-_MAX_IDLE_STEPS:])))
+            is_flat = len(records) == done and all(map(self._shows_no_gradient, records))
+            return idle[::-1], records if is_flat else None
+
+        # The latest steps without an update; and all steps so far, or None once one has had a gradient.
+        self._idle, self._flat = on_leader(read_log)
+
+    def observe(self, record: _Record, batch: TrainBatch) -> dict[str, Any]:
+        """Takes in a step, and returns its record, with `no_gradient` if the run has had none so far."""
+        if not self._is_pause(record):
+            self._idle = [] if record["updates"] else [*self._idle, record]
+        if self._flat is not None and (
+            self._shows_no_gradient(record) or self._lacks_signal(batch, record["step"] - 1)
+        ):
+            self._flat.append(record)
+            return {**record, "no_gradient": 1}
+        self._flat = None
+        return dict(record)
+
+    def check(self, record: _Record | None = None) -> None:
+        """Raises if the run has stalled. Otherwise it reports an update that the step of `record` skipped."""
+        if len(self._idle) >= min(_MAX_IDLE_STEPS, self._setup.steps):
+            step = self._idle[-1]["step"]
+            cause, hint = _why_skipped(self._idle[-1])
+            raise UserError(f"Stopped at step {step}: step after step, {cause}. The weights were not harmed. {hint}")
+        if record and not self._is_pause(record) and (record["skipped_updates"] or not record["updates"]):
+            say(f"Step {record['step']}: an update was skipped, because {_why_skipped(record)[0]}.")
+        if self._flat and 0 < self._setup.config.no_gradient_steps <= len(self._flat):
+            raise UserError(
+                f"Stopped at step {len(self._flat)}: no step has had a gradient. {self._why_flat(self._flat)} "
+                "To wait longer for a first signal, raise no_gradient_steps."
+            )
+
+    def finish(self) -> None:
+        """Warns at the end of a run that has never had a gradient."""
+        self.check()
+        if self._flat:
+            say(f"No step of this run had a gradient, so it has learnt nothing. {self._why_flat(self._flat)}")
+
+    def _is_pause(self, record: _Record) -> bool:
+        """Whether a step had nothing to train on by design: of the user's program, or of the streams' schedules."""
+        has_tried = record["updates"] or record["skipped_updates"]
+        return self._setup.has_program and not (has_tried or record.get("missing_rewards"))
+
+    def _shows_no_gradient(self, record: _Record) -> bool:
+        norms = [record.get(name, 0) for name in array_names(self._setup.streams.trained, ["grad_norm"])]
+        return not record["updates"] or "no_gradient" in record or all(x == 0 for x in norms)
+
+    def _lacks_signal(self, batch: TrainBatch, step: int) -> bool:
+        """Whether the batch would give no gradient if the policy were exactly the reference, and all values 0.
+
+        Until the first learning signal, the policy is that but for rounding. Adam scales rounding up to real steps,
+        and a KL term then has a real gradient, so the gradient's norm cannot tell. A program's episodes need not be
+        samples of the policy, so of those nothing can be told.
+        """
+        if self._setup.has_program:
+            return False
+        arrays, learner = batch.streams[""].arrays, self._learner
+        if "sampler_logp" not in arrays or not self._start_is_known() or ranks_episodes(arrays):
+            return False
+        memory = self._setup.method.first_memory()
+        if memory and np.any(arrays.get("reward", 0)):  # A stage may compare these rewards with earlier ones.
+            return False
+        inputs = learner.place(arrays | {"step": np.int32(step)}) | {"key": learner.key(Purpose.STAGES, step)}
+        return float(self._slope_at_start(inputs, learner.place(memory))) <= _ROUNDING
+
+    def _start_is_known(self) -> bool:
+        """Whether all roles that training reads began as the policy did, and `_AT_START` has what is read of them."""
+        setup, method = self._setup, self._setup.method
+        return not method.vocabulary and all(
+            (role == OLD or setup.roles[role].path == setup.config.model.path) and _AT_START.keys() >= set(readouts)
+            for role, readouts in by_role(method.names_for_training, method.roles).items()
+        )
+
+    @functools.cached_property
+    def _slope_at_start(self) -> Callable[[Arrays, Any], jax.Array]:
+        """A jitted function that sums the absolute derivatives of the loss by its readouts, at `_AT_START`."""
+        method = self._setup.method
+
+        def slope_at_start(arrays: Arrays, memory: Any) -> jax.Array:
+            readouts = {
+                array_name(role, name): _AT_START[name](arrays["sampler_logp"])
+                for role, names in by_role(method.names_for_training, method.roles).items()
+                for name in names
+            }
+            staged, _ = method.run_stages(arrays | readouts, memory)
+            live = [array_name(role, name) for role, names in method.trained_readouts.items() for name in names]
+            slopes = jax.grad(lambda x: method.loss_terms(staged | x)["loss"])({name: readouts[name] for name in live})
+            return jnp.stack([jnp.abs(x).sum() for x in slopes.values()]).sum()
+
+        return jax.jit(slope_at_start)
+
+    def _why_flat(self, records: Sequence[_Record]) -> str:
+        """Words the likely causes of steps without a gradient."""
+        attempts = [x for x in records if not self._is_pause(x)]
+        if not attempts:
+            return "rollout.fn returned no episode for a stream that was due and had a weight."
+        config = self._setup.config
+        rewards, cut_off = _logged(records, "reward"), _logged(records, "cut_off")
+        causes = []
+        if config.source != "data" and cut_off and np.mean(cut_off) > 0.9:
+            causes.append(
+                f"{'Every' if min(cut_off) == 1 else 'Nearly every'} sample was cut off before its end: raise "
+                f"max_new_tokens, which is {config.max_new_tokens}, or check the chat template and stop_ids."
+            )
+        if len(set(rewards)) == 1:
+            causes.append(f"Every reward was {rewards[0]:g}: try the reward on the samples in the run's report.")
+        elif rewards and min(_logged(records, "no_variance"), default=1) == 1:
+            causes.append("No group's rewards varied: use prompts that the model solves sometimes, or larger groups.")
+        if not any(x["updates"] for x in records):
+            cause, hint = _why_skipped(attempts[-1])
+            causes.append(f"No update was made, because {cause}. {hint}")
+        return " ".join(causes) or "The loss is flat: look for a weight of 0, a stop_gradient, or data with only ties."
+
+
+def _logged(records: Sequence[_Record], name: str) -> list[float]:
+    return [x[name] for x in records if x.get(name) is not None and np.isfinite(x[name])]
+
+
+def ranks_episodes(arrays: Arrays) -> bool:
+    """Whether the rewards, or else the preferences, tell any two episodes of a group apart."""
+    if "reward" not in arrays:
+        return "preference" not in arrays or bool(np.any(arrays["preference"] != 0.5))
+    totals, real = np.sum(arrays["reward"], -1), np.any(arrays["mask"], -1)
+    return bool(np.any(np.where(real, totals, -np.inf).max(-1) > np.where(real, totals, np.inf).min(-1)))
+
+
+def _why_skipped(record: _Record) -> tuple[str, str]:
+    """Returns the cause of a skipped update, and what to do about it."""
+    if record["skipped_updates"]:
+        hint = "Look for a division by zero or an overflow in the loss; filler episodes have an all-false mask."
+        return "the loss or its gradient was not finite", hint
+    if record.get("kept_share") == 0:
+        return "selection.keep kept no group", "Use prompts that the model solves sometimes, or larger groups."
+    if record.get("dropped_rows"):
+        return "the rows that were drawn were dropped", "Raise max_length, or set data.stream=false."
+    return "no group had enough rewards", "Make the reward function return numbers rather than None."

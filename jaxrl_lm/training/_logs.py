@@ -1,54 +1,87 @@
-"""Writes a run's numbers: JSON Lines, TensorBoard, Weights & Biases and the progress bar. One host does so."""
+"""Writes a run's numbers to JSON Lines, TensorBoard, Weights & Biases and the progress bar, and measures its speed."""
 
 import contextlib
 import os
-import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
+import jax
+from jax.sharding import Mesh
 from ml_collections import ConfigDict
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event
 from tqdm.auto import tqdm
 
 from jaxrl_lm import files
+from jaxrl_lm.accelerators import peak_flops
 from jaxrl_lm.errors import TemporaryError, UserError, import_extra, say, summarize
-from jaxrl_lm.files import to_json, write_atomically
-from jaxrl_lm.hosts import on_leader
-from jaxrl_lm.training._binding import POLICY
-from jaxrl_lm.training._folder import RunFolder, append_record, read_records
+from jaxrl_lm.hosts import is_leader, on_leader
+from jaxrl_lm.runtime import attention_flops, layer_weights, output_weights
+from jaxrl_lm.training._binding import POLICY, by_role
+from jaxrl_lm.training._setup import Setup
+from jaxrl_lm.training._workdir import RunFolder, read_records
 
-History = Sequence[tuple[int, dict[str, float]]]  # What was logged before a resume, by step.
+if TYPE_CHECKING:
+    from jaxrl_lm.training._step import PreparedBatch
 
 _HEADLINES = ("loss", "reward", "kl", "accuracy")
 _FLUSH_SECONDS = 30
 
 
 class Logs(contextlib.ExitStack):
-    """The logs of a run that goes on after step `done`. What was logged later is dropped: it runs again.
+    """The logs of a run that goes on after step `done`. What was logged of later steps is dropped: they run again.
 
     An object in a bucket cannot be appended to, so the logs of a remote folder are kept here and uploaded whole.
-    Write through `on_leader`, so that all hosts learn of a write that fails.
+    Only the leader writes. Call through `on_leader`, so that all hosts learn of a write that fails.
     """
 
     def __init__(self, folder: RunFolder, config: ConfigDict, done: int, steps: int, source: str) -> None:
         super().__init__()
         self._folder, self._local, self._config, self._source = folder, folder, config, source
-        self._done, self._steps, self._flushed = done, steps, 0.0
+        self._done, self._steps, self._flush_time = done, steps, 0.0
         self._sinks: list[Callable[[int, dict[str, float]], None]] = []
-        self._uploaded: dict[Path, int] = {}  # Sizes.
+        self._uploaded_sizes: dict[Path, int] = {}
         self._wandb_has_failed = False
 
     def __enter__(self) -> Self:
-        with contextlib.ExitStack() as undo:
+        with contextlib.ExitStack() as undo:  # Closes what has been opened, if the rest fails.
             undo.push(self)
             on_leader(self._open)
             undo.pop_all()
         return self
+
+    def step(self, record: dict[str, Any]) -> None:
+        """Logs a training step."""
+        self._write(self._local.metrics, record, _tagged(record, "train"))
+        self._bar.set_postfix_str(self._headlines(record), refresh=False)
+        self._bar.update()
+        if time.monotonic() > self._flush_time + _FLUSH_SECONDS:
+            with contextlib.suppress(TemporaryError):  # The next upload has these lines too.
+                self.flush()
+
+    def evaluation(self, record: dict[str, Any]) -> None:
+        """Logs an evaluation."""
+        self._write(self._local.evaluations, record, _tagged(record["metrics"], "eval"))
+        self.flush()
+        if record["metrics"]:
+            say(f"Held out, step {record['step']}: {self._headlines(record['metrics'])}")
+
+    def flush(self) -> None:
+        """Syncs or uploads the logs. That must precede a checkpoint, which may not be ahead of them."""
+        self._folder.check_owner()
+        self._flush_time = time.monotonic()
+        local = self._local
+        for file in (local.metrics, local.evaluations, *local.tensorboard.glob("*")):
+            if local is self._folder:
+                with file.open("ab") as opened:
+                    os.fsync(opened.fileno())
+            elif self._uploaded_sizes.get(file) != (size := file.stat().st_size):
+                files.upload(file, self._folder.path / file.relative_to(local.path))
+                self._uploaded_sizes[file] = size
 
     def _open(self) -> None:
         folder, config, done = self._folder, self._config, self._done
@@ -58,26 +91,28 @@ class Logs(contextlib.ExitStack):
         )
         if files.is_remote(folder.path):
             self._local = RunFolder(self.enter_context(tempfile.TemporaryDirectory(prefix="jaxrl-lm-")))
+        with contextlib.suppress(OSError):  # A running TensorBoard may hold its files.
             files.remove(folder.tensorboard)
-        else:
-            shutil.rmtree(folder.tensorboard, ignore_errors=True)
         for path, records in ((self._local.metrics, metrics), (self._local.evaluations, evaluations)):
-            write_atomically(path, "".join(to_json(record) + "\n" for record in records))
+            files.write_atomically(path, "".join(files.to_json(record) + "\n" for record in records))
         history = [(x["step"], _tagged(x, "train")) for x in metrics]
         history += [(x["step"], _tagged(x["metrics"], "eval")) for x in evaluations]
         history.sort(key=lambda x: x[0])
         if config.tensorboard:
-            self._add_tensorboard(history)
+            self._add_tensorboard()
         if config.wandb_project:
-            self._add_wandb(config.wandb_project, history)
+            self._add_wandb(config.wandb_project)
+        for step, values in history:
+            for sink in self._sinks:
+                sink(step, values)
         self.flush()
         self.callback(self._flush_if_possible)
         interval = 0.1 if sys.stderr.isatty() else 5
         bar = tqdm(total=self._steps, initial=done, unit="step", mininterval=interval, disable=not config.progress)
         self._bar = self.enter_context(bar)
 
-    def _add_tensorboard(self, history: History) -> None:
-        """SummaryWriter writes from a thread. On a full disk that dies, and the run then waits for it for ever."""
+    def _add_tensorboard(self) -> None:
+        # Not SummaryWriter, which writes from a thread. On a full disk that dies, and the run waits for it for ever.
         self._local.tensorboard.mkdir(exist_ok=True)
         writer = EventsWriter(str(self._local.tensorboard / "events"))
         self.callback(writer.close)
@@ -88,13 +123,11 @@ class Logs(contextlib.ExitStack):
             writer.flush()
 
         self._sinks.append(write)
-        for step, values in history:
-            write(step, values)
 
-    def _add_wandb(self, project: str, history: History) -> None:
-        """W&B only mirrors the run's own logs, so none of its failures ends the run. A resume sends what it missed."""
+    def _add_wandb(self, project: str) -> None:
+        """Mirrors the run's own logs to W&B. None of its failures ends the run, and a resume sends what it missed."""
         wandb, record = import_extra("wandb"), self._folder.record()
-        with self._surviving_wandb():
+        with self._tolerating_wandb_failure():
             run = wandb.init(
                 project=project,
                 group=self._folder.path.name,
@@ -108,16 +141,18 @@ class Logs(contextlib.ExitStack):
 
             def write(step: int, values: dict[str, float]) -> None:
                 if step >= first:
-                    with self._surviving_wandb():
+                    with self._tolerating_wandb_failure():
                         run.log(values, step=step)
 
-            self.callback(self._surviving_wandb()(run.finish))
+            def finish() -> None:
+                with self._tolerating_wandb_failure():
+                    run.finish()
+
+            self.callback(finish)
             self._sinks.append(write)
-            for step, values in history:
-                write(step, values)
 
     @contextlib.contextmanager
-    def _surviving_wandb(self) -> Iterator[None]:
+    def _tolerating_wandb_failure(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # Its client raises many kinds.
@@ -125,37 +160,11 @@ class Logs(contextlib.ExitStack):
                 say(f"Weights & Biases failed ({summarize(error)}). The run goes on, with its own logs.")
             self._wandb_has_failed = True
 
-    def _send(self, step: int, values: Mapping[str, Any], prefix: str) -> None:
+    def _write(self, path: Path, record: Mapping[str, Any], tagged: dict[str, float]) -> None:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(files.to_json(record) + "\n")
         for sink in self._sinks:
-            sink(step, _tagged(values, prefix))
-
-    def step(self, record: dict[str, Any]) -> None:
-        append_record(self._local.metrics, record)
-        self._send(record["step"], record, "train")
-        self._bar.set_postfix_str(self._headlines(record), refresh=False)
-        self._bar.update()
-        if time.monotonic() > self._flushed + _FLUSH_SECONDS:
-            with contextlib.suppress(TemporaryError):  # The next upload has these lines too.
-                self.flush()
-
-    def evaluation(self, record: dict[str, Any]) -> None:
-        append_record(self._local.evaluations, record)
-        self._send(record["step"], record["metrics"], "eval")
-        self.flush()
-        if record["metrics"]:
-            say(f"Held out, step {record['step']}: {self._headlines(record['metrics'])}")
-
-    def flush(self) -> None:
-        """Makes what was logged outlast this machine. A checkpoint must not be ahead of it."""
-        self._folder.check_owner()
-        local, self._flushed = self._local, time.monotonic()
-        for file in (local.metrics, local.evaluations, *local.tensorboard.glob("*")):
-            if local is self._folder:
-                with file.open("ab") as opened:
-                    os.fsync(opened.fileno())
-            elif self._uploaded.get(file) != (size := file.stat().st_size):
-                files.upload(file, self._folder.path / file.relative_to(local.path))
-                self._uploaded[file] = size
+            sink(record["step"], tagged)
 
     def _flush_if_possible(self) -> None:
         with contextlib.suppress(UserError, OSError):  # The run may be ending of the same cause.
@@ -168,3 +177,69 @@ class Logs(contextlib.ExitStack):
 
 def _tagged(values: Mapping[str, Any], prefix: str) -> dict[str, float]:
     return {f"{prefix}/{name}": x for name, x in values.items() if name != "step" and x is not None}
+
+
+def warn_of_gaps(folder: RunFolder, done: int) -> None:
+    """Tells the user if the logs of a run that goes on after step `done` lack steps, or go beyond it."""
+    logged = {record["step"] for record in read_records(folder.metrics)}
+    if missing := sorted(set(range(1, done + 1)) - logged):
+        say(
+            f"{folder.metrics} has lost {len(missing)} of its steps, from {missing[0]} to {missing[-1]}. The weights "
+            "are whole, but the logs and the report will lack those steps."
+        )
+    if done and not read_records(folder.evaluations):
+        say(f"{folder.evaluations} has lost its evaluations. The report will lack those before step {done}.")
+    if max(logged, default=0) > done:
+        say(f"The log goes to step {max(logged)}, but no checkpoint does, so the steps from {done + 1} are run again.")
+
+
+def count_work(setup: Setup, batches: Collection["PreparedBatch"]) -> dict[str, float]:
+    """Counts the tokens, microbatches, padding and FLOPs of a step, given the batch of each stream that took part."""
+    tokens = sum(packed.tokens for batch in batches for packed in batch.packed)
+    capacities = [x.tokens for batch in batches for packed in batch.packed for x in packed.buckets]
+    counts: dict[str, float] = {"tokens": tokens, "microbatches": len(capacities)}
+    if capacities:
+        counts["padding_share"] = 1 - tokens / sum(capacities)
+    return counts | {"model_flops": sum(_model_flops(setup, batch) for batch in batches)}
+
+
+def _model_flops(setup: Setup, batch: "PreparedBatch") -> float:
+    """Counts the products that a batch needs. Padding, recomputation, discarded samples and rewards do not count."""
+    method, packed, config = batch.method, batch.packed, setup.config
+    tokens, actions = sum(x.tokens for x in packed), sum(x.actions for x in packed)
+    mean_context = sum(x.visible for x in packed) / max(tokens, 1)
+
+    def one_pass(role: str, is_trained: bool = False) -> float:
+        model = setup.roles[method.holder(role)].model
+        outputs = 0 if model.decoder.config.classifier else actions * output_weights(model)
+        weights = 2 * (tokens * layer_weights(model) + outputs)
+        attention = tokens * attention_flops(model, mean_context)
+        return weights * (2 if config.lora.rank else 3) + 3 * attention if is_trained else weights + attention
+
+    forward = list(by_role(batch.computed, method.roles))
+    if config.source != "data":  # Each episode counts as sampled once.
+        forward.append(method.role if method.stream else config.source)
+    trained = method.trained if batch.weight else ()
+    with_gradient = sum(one_pass(role, role in trained) for role in method.live_readouts)
+    return sum(map(one_pass, forward)) + config.passes * with_gradient
+
+
+def throughput(counts: Mapping[str, float], seconds: float, mesh: Mesh) -> dict[str, float]:
+    """Turns the `count_work` of a step that took so long into rates."""
+    rates = {"step_seconds": seconds, "tokens_per_second": counts["tokens"] / seconds}
+    if peak := peak_flops(mesh.devices.flat[0].device_kind):
+        rates["mfu"] = counts["model_flops"] / seconds / (peak * mesh.size)
+    return rates
+
+
+@contextlib.contextmanager
+def profiled(folder: Path, is_on: bool) -> Iterator[None]:
+    """Traces the block with JAX's profiler, on the leader."""
+    if not (is_on and is_leader()):
+        yield
+        return
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # Every call of Python would slow the step, and crowd out the device's events.
+    with files.staged(folder) as local, jax.profiler.trace(local, profiler_options=options):
+        yield
+    say(f"Wrote a profiler trace to {folder}.")

@@ -1,123 +1,277 @@
-"""The one loop that runs every method."""
+"""The training loop, which is the same for every method, with how it starts, resumes and stops on a signal."""
 
 import contextlib
 import datetime
 import functools
 import gc
+import os
+import signal
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn, Self
 
 import jax
 from ml_collections import ConfigDict
 
 from jaxrl_lm.errors import UserError, import_extra, is_disk_full, say
-from jaxrl_lm.hosts import agree, on_leader
+from jaxrl_lm.files import is_remote
+from jaxrl_lm.hosts import agree, gather, is_known_to_all, on_leader
 from jaxrl_lm.models import pin_revisions
 from jaxrl_lm.runtime import Model, cached_in
-from jaxrl_lm.training._advice import while_running
-from jaxrl_lm.training._checkpoints import Checkpoints, complete_steps
-from jaxrl_lm.training._evaluation import Evaluator
-from jaxrl_lm.training._folder import RunFolder, read_records
-from jaxrl_lm.training._logs import Logs
-from jaxrl_lm.training._plan import make_plan
-from jaxrl_lm.training._profiling import profiled
-from jaxrl_lm.training._results import save_results, set_results_aside
-from jaxrl_lm.training._saving import Saver
-from jaxrl_lm.training._schedule import with_schedule
-from jaxrl_lm.training._signals import Signals, Stopped
-from jaxrl_lm.training._stalls import Stalls
-from jaxrl_lm.training._start import check_same_on_hosts, check_same_run, start, stored_run
-from jaxrl_lm.training._step import State, Trainer
-from jaxrl_lm.training._throughput import rates
+from jaxrl_lm.training._checkpoints import (
+    Checkpoints,
+    DamagedCheckpointError,
+    Saver,
+    restore_starting_files,
+    save_models,
+    save_starting_files,
+    set_models_aside,
+)
+from jaxrl_lm.training._evaluation import Evaluator, StallDetector
+from jaxrl_lm.training._logs import Logs, profiled, throughput, warn_of_gaps
+from jaxrl_lm.training._memory import advice_if_out_of_memory
+from jaxrl_lm.training._setup import Setup, set_up, with_stored_schedule
+from jaxrl_lm.training._step import Trainer, TrainState
+from jaxrl_lm.training._workdir import (
+    RunFolder,
+    check_same_on_hosts,
+    check_same_run,
+    complete_steps,
+    next_record,
+    read_records,
+    stored_run,
+)
 
-_MANY_EPISODES = 1024  # In a step. From here on, their objects often set off a full garbage collection.
+_MANY_EPISODES = 1024  # With so many in a step, their objects often set off a full garbage collection.
 
 
-def run(config: ConfigDict, folder: RunFolder, write_report: Callable[[], object]) -> dict[str, Model]:
-    """Trains from the folder's last checkpoint, or from the start, and returns the policy and each trained role."""
+def run_training(config: ConfigDict, folder: RunFolder, write_report: Callable[[], object]) -> dict[str, Model]:
+    """Trains from the folder's last checkpoint, or from the start, and returns the policy and each trained role.
+
+    Every host runs this function. Only the first, the leader, reads and writes the record and the logs.
+    """
     if config.logging.wandb_project:
-        import_extra("wandb")
+        import_extra("wandb")  # Fails before anything is loaded.
     stored, today = on_leader(lambda: (stored_run(folder), datetime.date.today().isoformat()))
-    if stored and config.data.stream is None:  # The choice that the run made stands.
-        config.data.stream = stored["config"]["data"].get("stream", False)
+    date = datetime.date.fromisoformat(stored["date"] if stored else today)
     with pin_revisions(stored.get("revisions", {}) if stored else {}):
-        date = datetime.date.fromisoformat(stored["date"] if stored else today)
-        plan = agree(lambda: make_plan(config, date, stored))
-        check_same_on_hosts(plan)
-        check_same_run(folder, plan)
-        plan = with_schedule(plan, stored)
-        say(plan.data.summary)
-        if plan.fit.memory:
-            say(plan.fit.summary())
-        trainer = Trainer(plan, folder.path)
+        setup = agree(lambda: set_up(config, date, stored))
+        check_same_on_hosts(setup)
+        check_same_run(folder, setup)
+        setup = with_stored_schedule(setup, stored)
+        say(setup.data.summary)
+        if setup.fit.memory:
+            say(setup.fit.summary())
+        trainer = Trainer(setup, folder.path)
 
         with _explaining_a_full_disk(folder), folder.owned(), cached_in(folder.path / "compiled"):
-            check_same_run(folder, plan)  # Another process may have come and gone meanwhile.
+            check_same_run(folder, setup)  # Another process may have come and gone meanwhile.
             state = _train(trainer, folder, write_report)
-            models = save_results(folder, plan, state.params)
+            models = save_models(folder, setup, state.params)
             on_leader(write_report)
-    if stream := plan.data.stream:
+    if stream := setup.data.stream:
         say(on_leader(lambda: stream.final_summary(read_records(folder.metrics))))
     return models
 
 
-def _train(trainer: Trainer, folder: RunFolder, write_report: Callable[[], object]) -> State:
-    """Gives the last state, once its checkpoint is whole."""
-    plan, config = trainer.plan, trainer.plan.config
-    with while_running(trainer, "loading the weights", "state"):
-        state = start(trainer, folder)
+def _train(trainer: Trainer, folder: RunFolder, write_report: Callable[[], object]) -> TrainState:
+    """Runs the remaining steps, and returns the last state once its checkpoint is written."""
+    setup, config = trainer.setup, trainer.setup.config
+    with advice_if_out_of_memory(trainer, "loading the weights", "state"):
+        state = _restore_or_initialize(trainer, folder)
     first_step = state.step + 1
     with (
         frozen_heap(config),
-        Signals() as signals,
+        _Signals() as signals,
         Checkpoints(folder.checkpoints, config.keep_checkpoints) as checkpoints,
-        Logs(folder, config.logging, state.step, plan.steps, config.source) as logs,
+        Logs(folder, config.logging, state.step, setup.steps, config.source) as logs,
     ):
         saver = Saver(trainer, folder, checkpoints, logs, state.step)
-        evaluate, stalls = Evaluator(trainer, signals.check), Stalls(trainer, folder, state.step)
+        evaluate = Evaluator(trainer, signals.check)
+        stalls = StallDetector(trainer, folder, state.step)
         evaluated = on_leader(lambda: [record["step"] for record in read_records(folder.evaluations)])
         try:
             while True:
-                # After the checkpoint, so that an evaluation which fails costs no training.
-                if state.step not in evaluated and (state.step == plan.steps or state.step % config.eval.every == 0):
-                    with signals.discarding(), while_running(trainer, "evaluating", "decoding", "rows"):
+                # Evaluate. This follows the previous step's checkpoint, so that a failure here costs no training.
+                is_last = state.step == setup.steps
+                if state.step not in evaluated and (is_last or state.step % config.eval.every == 0):
+                    with signals.interruptible(), advice_if_out_of_memory(trainer, "evaluating", "decoding", "rows"):
                         record = evaluate(state)
                     on_leader(functools.partial(logs.evaluation, record))
-                    if 0 < state.step < plan.steps:
+                    if 0 < state.step < setup.steps:
                         on_leader(write_report)
-                if state.step == plan.steps:
+                if is_last:
                     break
+
+                # Sample and score a batch, and train on it.
                 with profiled(folder.path / "profile", state.step + 1 == config.logging.profile_step):
                     begun = time.perf_counter()
-                    with signals.discarding(), while_running(trainer, "sampling", "decoding"):
-                        drawn = trainer.draw(state)
-                    with while_running(trainer, "training", "rows"):
-                        state, values = trainer.learn(state, drawn)
+                    with signals.interruptible(), advice_if_out_of_memory(trainer, "sampling", "decoding"):
+                        batch = trainer.create_train_batch(state)
+                    with advice_if_out_of_memory(trainer, "training", "rows"):
+                        state, metrics = trainer.train_on_batch(state, batch)
                         jax.block_until_ready(state.params)
-                    speed = rates(values, time.perf_counter() - begun, plan.policy.mesh)
-                record = stalls.note({"step": state.step} | speed | values, drawn)
+                    speed = throughput(metrics, time.perf_counter() - begun, setup.policy.mesh)
+
+                # Log and save.
+                record = stalls.observe({"step": state.step} | speed | metrics, batch)
                 if state.step == first_step:
-                    on_leader(lambda: set_results_aside(folder))
+                    on_leader(lambda: set_models_aside(folder))
                 on_leader(functools.partial(logs.step, record))
                 stalls.check(record)
                 saver.save_if_due(state)
             checkpoints.wait()
             signals.check()
-        except Stopped as stop:
+        except _Stopped as stop:
             saver.save_and_wait(state)
             say(f"Stopped after step {state.step}, with nothing lost. The same command goes on from there.")
-            stop.end()
+            stop.exit()
         except BaseException as error:
-            if not (isinstance(error, KeyboardInterrupt) and signals.is_pending):  # That is a second Ctrl-C.
-                saver.save_after(error, state)
+            is_second_ctrl_c = isinstance(error, KeyboardInterrupt) and signals.is_pending
+            if not is_second_ctrl_c:
+                saver.save_after_error(error, state)
             raise
     stalls.finish()
     return state
 
 
+def _restore_or_initialize(trainer: Trainer, folder: RunFolder) -> TrainState:
+    """Returns the state of the last sound checkpoint, or the first state, and writes the run's record."""
+    setup = trainer.setup
+    steps = on_leader(lambda: _resumable_steps(folder, setup))
+    state = _restore_latest(trainer, folder, steps) if steps else trainer.first_state()
+    done = state.step
+    if done:
+        say(f"Resuming after step {done}." if done < setup.steps else f"The run has done all its {done} steps.")
+    check_same_on_hosts(setup, ["lora"] if done else ["lora", "weights"])
+
+    def prepare_folder() -> None:
+        warn_of_gaps(folder, done)
+        folder.write_record(next_record(stored_run(folder) or {}, setup, done))
+        if done:
+            restore_starting_files(folder, setup)
+        else:
+            save_starting_files(folder, setup)
+
+    on_leader(prepare_folder)
+    return state
+
+
+def _resumable_steps(folder: RunFolder, setup: Setup) -> list[int]:
+    """Lists the steps that have a checkpoint. Refuses a run that is past `steps`, or has lost its checkpoints."""
+    steps = complete_steps(folder.checkpoints)
+    if steps and steps[-1] > setup.steps:
+        raise UserError(
+            f"The run in {folder.path} has done {steps[-1]} steps, so steps cannot be {setup.steps}. Raise it."
+        )
+    if not steps and folder.model.exists():
+        raise UserError(
+            f"{folder.path} holds a finished run whose checkpoints are gone, so it cannot be resumed. To train its "
+            f"model further, set model.path={folder.model} and use another work directory."
+        )
+    logged = len(read_records(folder.metrics))
+    if logged and not steps:
+        # A kill explains a log without checkpoints only so far: their folder is made before the first step, and a
+        # second save begins only once the first is written.
+        is_deleted = not is_remote(folder.path) and not folder.checkpoints.exists()
+        if is_deleted or logged > 2 * folder.record()["config"]["checkpoint_every"]:
+            raise UserError(
+                f"The run in {folder.path} has done {logged} steps, but its checkpoints are gone. Put them back in "
+                f"{folder.checkpoints}. To begin again, use another work directory or remove {folder.metrics.name}."
+            )
+    return steps
+
+
+def _restore_latest(trainer: Trainer, folder: RunFolder, steps: Sequence[int]) -> TrainState:
+    """Restores the newest checkpoint that is not damaged.
+
+    Damaged ones are set aside only once an earlier one has opened, as the fault may not be in the files.
+    """
+    damaged: dict[int, DamagedCheckpointError] = {}
+    abstract = trainer.without_bases(trainer.abstract_state)
+
+    def set_aside() -> None:
+        for step, error in damaged.items():
+            target = folder.set_aside(folder.checkpoints / str(step), f"checkpoint-{step}")
+            say(f"{error} It has been moved to {target}, and the run goes on from an earlier one.")
+
+    with Checkpoints(folder.checkpoints) as checkpoints:
+        for step in reversed(steps):
+            try:
+                state = checkpoints.restore(step, abstract, trainer.setup.rollouts.tokenizers)
+            except DamagedCheckpointError as error:
+                damaged[step] = error
+                continue
+            on_leader(set_aside)
+            return trainer.with_bases(state)
+    others = " None of those can be read either." if len(steps) > 1 else ""
+    raise UserError(f"{damaged[steps[-1]]}{others} Restore it from a copy, or begin again in another work directory.")
+
+
+class _Stopped(BaseException):
+    """Raised by all hosts at the same point, once any of them has had a signal."""
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+
+    def exit(self) -> NoReturn:
+        """Ends the run as the signal would have."""
+        if self._number == signal.SIGINT:
+            raise KeyboardInterrupt from None
+        raise SystemExit(128 + self._number) from None
+
+
+class _Signals(contextlib.ExitStack):
+    """Defers SIGTERM and Ctrl-C until `check`, where the state can be saved. A second Ctrl-C interrupts at once."""
+
+    _received = 0
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                previous = signal.getsignal(number)
+                if previous is not signal.SIG_IGN:
+                    self.callback(signal.signal, number, previous or signal.SIG_DFL)
+                    signal.signal(number, self._handle)
+        return self
+
+    def _handle(self, number: int, _: Any) -> None:
+        if number == signal.SIGINT:
+            if self._received:
+                raise KeyboardInterrupt
+            os.write(2, b"\nStopping to save. Press Ctrl-C again to stop without.\n")  # `print` is not reentrant.
+        self._received = max(self._received, number)
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether this host has had a signal."""
+        return bool(self._received)
+
+    def check(self) -> None:
+        """Raises `_Stopped` if any host has had a signal."""
+        if number := max(gather(lambda: self._received)):
+            raise _Stopped(number)
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Discards the result or the failure of a block if a signal came. The block must not change the state.
+
+        The signal may also have reached a reward's server or an environment's subprocess, and spoilt their answers.
+        """
+        self.check()
+        try:
+            yield
+        except Exception as error:
+            if is_known_to_all(error):
+                self.check()
+            raise
+        self.check()
+
+
 @contextlib.contextmanager
 def frozen_heap(config: ConfigDict) -> Iterator[None]:
-    """In a run with large batches, keeps the garbage collector from going through the libraries and the data."""
+    """Keeps the garbage collector from going through the libraries and the data, in a run with large batches."""
     if config.batch_size * config.group_size < _MANY_EPISODES or gc.get_freeze_count():
         yield
         return

@@ -4,7 +4,6 @@ Its record says what each setting was, but not whether the user chose it. So the
 changed, and a run keeps each of those that it had, unless an override says otherwise.
 """
 
-import base64
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +12,12 @@ from flax.traverse_util import unflatten_dict
 from jaxrl_lm import values
 from jaxrl_lm.config import KEYS, LINK, DefaultRate, flatten, is_same_function
 from jaxrl_lm.errors import say
-from jaxrl_lm.rollouts import REPLAY_BUFFER, Episode, ReplayBuffer, RoleTokenizer, from_bytes, given_episode, to_bytes
+from jaxrl_lm.rollouts import REPLAY_BUFFER, Episode, ReplayBuffer, RoleTokenizer, given_episode
 from jaxrl_lm.runtime import Trajectory
 from jaxrl_lm.training._binding import POLICY
 
 if TYPE_CHECKING:
-    from jaxrl_lm.training._plan import Plan
+    from jaxrl_lm.training._setup import Setup
 
 
 _LOSS, _REWARD = "jaxrl_lm.losses:", "jaxrl_lm.rewards:"
@@ -105,9 +104,9 @@ def with_stored_defaults(
     return {key: x for key, x in recipe.items() if not key.startswith(sections)}, kept | overrides
 
 
-def accepts_other_rows(record: Mapping[str, Any], plan: "Plan") -> bool:
+def accepts_other_rows(record: Mapping[str, Any], setup: "Setup") -> bool:
     """Whether the rows may differ from the record's only because format 1 misread such data. If so, says that."""
-    tables = plan.data.tables
+    tables = setup.data.tables
     is_translated = any(x.schemas or not x.has_text_prompts for x in tables)
     has_nested = any(
         isinstance(x, dict) for table in tables for row in table.representatives for x in row.columns.values()
@@ -120,17 +119,6 @@ def accepts_other_rows(record: Mapping[str, Any], plan: "Plan") -> bool:
         "it is read more faithfully now, as CHANGELOG.md describes. The run goes on with the rows as they read now."
     )
     return True
-
-
-def store_state(state: Mapping[Any, Any]) -> dict[str, str]:
-    """The entries to add to a checkpoint's progress."""
-    return {"state": base64.b64encode(to_bytes(state)).decode()} if state else {}
-
-
-def restore_state(progress: Mapping[str, Any], tokenizers: Mapping[str, RoleTokenizer]) -> dict[Any, Any]:
-    """The inverse."""
-    state = from_bytes(base64.b64decode(progress["state"]), tokenizers) if "state" in progress else {}
-    return upgrade_program_state(state, progress, tokenizers)
 
 
 def upgrade_program_state(

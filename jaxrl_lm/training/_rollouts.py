@@ -1,18 +1,21 @@
-"""Runs a config's rollout program for a step or an evaluation, and pads what it returns into batches."""
+"""Creates the batches of training and evaluation: runs the rollout program, and pads its episodes into arrays."""
 
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 from ml_collections import ConfigDict
 
 from jaxrl_lm.data import Example, prompt_to_sample
 from jaxrl_lm.errors import UserError, did_you_mean
 from jaxrl_lm.hosts import gather
 from jaxrl_lm.judges import TrainerProgress
-from jaxrl_lm.models import Params, Tokenizer
+from jaxrl_lm.models import Tokenizer
 from jaxrl_lm.rollouts import (
     BatchLayout,
     Episode,
@@ -27,36 +30,60 @@ from jaxrl_lm.rollouts import (
     as_trajectories,
     best_first,
     is_fully_compared,
+    make_role_tokenizers,
     pad_to_layout,
+    run_length_decode,
+    run_length_encode,
     run_programs,
     shape_of,
     to_arrays,
 )
-from jaxrl_lm.runtime import Model, TrajectoryGroup, longest_path
+from jaxrl_lm.runtime import Model, Trajectory, TrajectoryGroup, longest_path
 from jaxrl_lm.training._binding import POLICY, Arrays
 from jaxrl_lm.training._checks import made_by_trainer
-from jaxrl_lm.training._dataset import Dataset
+from jaxrl_lm.training._dataset import Dataset, RowBuilder
 from jaxrl_lm.training._method import Method
-from jaxrl_lm.training._padded import Padded, join_hosts
-from jaxrl_lm.training._programs import Programs
+from jaxrl_lm.training._programs import RolloutSpec, grow_shape
 from jaxrl_lm.training._rewards import HOW_TO_REWARD
-from jaxrl_lm.training._rows import Rows
-from jaxrl_lm.training._selection import grown
 
-Roles = Mapping[str, Params]
+if TYPE_CHECKING:
+    from jaxrl_lm.training._step import TrainState
 
 
 @dataclasses.dataclass(frozen=True)
-class Drawn:
-    batches: dict[str, Padded]  # By stream. The default one has the name "".
+class StreamBatch:
+    """One stream's groups of episodes, at most B, each in its final order. Only `episodes` differs between hosts."""
+
+    episodes: list[Group]  # In a training step, only those that this host has padded.
+    groups: list[TrajectoryGroup]  # Their tokens, to be packed for the model.
+    arrays: Arrays  # What stages and losses take, such as `mask` and `reward`, padded to `[B, G, T]`.
+    rows: list[int]  # The number of each group's row, or 0 if it has none.
+    origins: set[Any]  # The role, temperature and step of each sample that is not auxiliary. None for other episodes.
+
+    @classmethod
+    def of(cls, groups: Sequence[Group], arrays: Arrays) -> "StreamBatch":
+        rows = [group[0].row.number if group[0].row else 0 for group in groups]
+        origins = {x._origin for group in groups for x in group if x._length and not x._is_auxiliary}
+        return cls(list(groups), list(map(as_trajectories, groups)), arrays, rows, origins)
+
+    def is_sampled_by(self, role: str, temperature: float, step: int) -> bool:
+        """Whether all episodes but the auxiliary ones are plain samples of that role."""
+        return self.origins <= {(role, temperature, step)}
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainBatch:
+    """The episodes of one step."""
+
+    streams: dict[str, StreamBatch]  # The default stream has the name "".
     examples: list[Example]  # All that were taken from the data.
-    position: int  # How many rows have been drawn.
-    state: dict[Any, Any]  # The program's.
-    counts: dict[str, float]  # To log.
+    position: int  # How many rows the run has drawn, with these.
+    program_state: dict[Any, Any]  # The rollout program's new `state`.
+    counts: dict[str, float]  # What the program logged.
 
 
 class Rollouts:
-    """`models` are by role and abstract, the policy first. `methods` are by stream."""
+    """Runs a config's rollout programs. `models` are by role and abstract, the policy first; `methods` by stream."""
 
     def __init__(
         self,
@@ -67,15 +94,20 @@ class Rollouts:
         steps: int,
         engine_memory: int | None,
     ) -> None:
-        self._config, self._models, self._methods, self._data, self._steps = config, models, methods, data, steps
-        self.programs = programs = Programs(config, models[POLICY], methods, data)
-        self.rows = Rows(config, models, data, programs)
+        self._config, self._methods, self._data, self._steps = config, methods, data, steps
+        self.spec = spec = RolloutSpec(config, models[POLICY], methods, data)
+        # A role that is read on the policy's episodes is sampled with the policy's template too.
+        tokenizer, own = models[POLICY].tokenizer, spec.roles_with_own_tokenizer(models)
+        self._models = {x: m if x in own else dataclasses.replace(m, tokenizer=tokenizer) for x, m in models.items()}
+        self._role_tokenizers = {role: model.tokenizer for role, model in models.items()}
+        self.tokenizers = make_role_tokenizers(self._models, spec.stop_ids)
+        self.rows = RowBuilder(config, data, self.tokenizers[POLICY], spec.takes_scores_from_data)
         self.settings = RolloutSettings(
-            max_length=programs.max_length,
-            sequences=programs.sequences,
+            max_length=spec.max_length,
+            sequences=spec.sequences,
             slots=config.rollout.slots,
             engine_memory=engine_memory,
-            stop_ids=programs.stop_ids,
+            stop_ids=spec.stop_ids,
             temperature=config.temperature,
             seed=config.seed,
             timeout=config.rollout.timeout,
@@ -83,134 +115,161 @@ class Rollouts:
         )
         role = POLICY if config.source == "data" else config.source
         self._defaults = SampleDefaults(role, config.group_size, config.temperature, config.max_new_tokens)
-        temperature = config.temperature if config.eval.temperature is None else config.eval.temperature
-        self._eval_defaults = dataclasses.replace(self._defaults, temperature=temperature)
 
-    def draw(
-        self,
-        params: Roles,
-        key: jax.Array,
-        step: int,
-        position: int,
-        state: Mapping[Any, Any],
-        memory: Mapping[str, Any],
-    ) -> Drawn:
-        """The batches of the step that follows `step` steps. No argument is changed."""
+    def create_train_batch(self, state: "TrainState", key: jax.Array) -> TrainBatch:
+        """Runs the training program on the next rows. `state` stays as it is.
+
+        For GRPO that program is `rollouts.sampled`: it samples `group_size` responses to a prompt, and scores them.
+        """
         examples: list[Example] = []
 
         def next_rows(count: int) -> list[Row]:
             first = len(examples)
             while (missing := first + count - len(examples)) > 0:
-                examples.extend(self._data.draw(position + len(examples))[0][:missing])
+                drawn, _ = self._data.draw(state.position + len(examples))
+                examples.extend(drawn[:missing])
             return [self.rows.of(x) for x in examples[first:]]
 
-        rows = next_rows(self._data.order.count(position))
-        inputs = self._inputs(params, key, self._defaults, step, state, memory, held_out=False)
-        inputs = dataclasses.replace(inputs, next_rows=next_rows)
-        outputs = run_programs(self.programs.training, rows, self.settings, inputs, keep_results_local=True)
-        batches = self._pad_on_hosts([group for groups in outputs.results for group in groups])
-        return Drawn(batches, examples, position + len(examples), outputs.state, outputs.log.summary())
+        rows = next_rows(self._data.order.count(state.position))
+        inputs = dataclasses.replace(self._inputs(state, key), next_rows=next_rows)  # For programs that drop groups.
+        outputs = run_programs(self.spec.training, rows, self.settings, inputs, keep_results_local=True)
+        streams = self._pad_on_hosts([group for groups in outputs.results for group in groups])
+        return TrainBatch(streams, examples, state.position + len(examples), outputs.state, outputs.log.summary())
 
-    def evaluate(
-        self,
-        params: Roles,
-        key: jax.Array,
-        step: int,
-        state: Mapping[Any, Any],
-        memory: Mapping[str, Any],
-        pause: Callable[[], None],
-    ) -> tuple[dict[str, Padded], dict[str, float]]:
-        """For each stream, one batch from all held-out rows; and what to log. `pause` may raise to stop."""
-        inputs = self._inputs(params, key, self._eval_defaults, step, state, memory, held_out=True)
+    def create_eval_batch(
+        self, state: "TrainState", key: jax.Array, check_stop: Callable[[], None]
+    ) -> tuple[dict[str, StreamBatch], dict[str, float]]:
+        """Returns one batch of all held-out rows for each stream, and what the program logged."""
         rows = [self.rows.of(x, held_out=True) for x in self._data.held_out]
-        groups, log = self._in_batches(self.programs.evaluation, rows, inputs, pause)
-        streams = self._by_stream(groups)
-        batches = {x: self.pad(own, x, (len(own), *self._shape(shape_of(own))[1:])) for x, own in streams.items()}
+        groups, log = self._run_in_batches(self.spec.evaluation, rows, self._eval_inputs(state, key), check_stop)
+        batches = {}
+        for stream, own in self._split_by_stream(groups).items():
+            batches[stream] = self.pad(own, stream, (len(own), *self._padded_shape(shape_of(own))[1:]))
         return batches, log.summary()
 
-    def show(
-        self,
-        params: Roles,
-        key: jax.Array,
-        step: int,
-        state: Mapping[Any, Any],
-        memory: Mapping[str, Any],
-        pause: Callable[[], None],
-    ) -> list[Group]:
-        """Samples of the policy for the first `eval.samples` rows, which are held out if any are."""
+    def sample_for_report(self, state: "TrainState", key: jax.Array, check_stop: Callable[[], None]) -> list[Group]:
+        """Samples the policy on the first `eval.samples` rows, which are held out if any are."""
         config, is_held_out = self._config, bool(self._data.held_out)
         examples = (self._data.held_out or self._data.train)[: config.eval.samples]
         if config.source == "data":
-            room, tokenizer = self.settings.max_length - config.max_new_tokens, self._models[POLICY].tokenizer
-            examples = [x for x in (prompt_to_sample(example, tokenizer, room) for example in examples) if x]
-        defaults = self._eval_defaults
-        if config.source != POLICY and not self.programs.user:
-            defaults = dataclasses.replace(defaults, role=POLICY, n=1)
-        inputs = self._inputs(params, key, defaults, step, state, memory, held_out=True)
-        inputs = dataclasses.replace(inputs, held_out=is_held_out or bool(self.programs.user))
+            room = self.settings.max_length - config.max_new_tokens
+            prompts = [prompt_to_sample(x, self._models[POLICY].tokenizer, room) for x in examples]
+            examples = [x for x in prompts if x]
+        inputs = self._eval_inputs(state, key)
+        if not self.spec.user:
+            inputs = dataclasses.replace(inputs, held_out=is_held_out)
+            if config.source != POLICY:
+                inputs = dataclasses.replace(inputs, defaults=dataclasses.replace(inputs.defaults, role=POLICY, n=1))
         rows = [self.rows.of(x, held_out=is_held_out) for x in examples]
-        groups, _ = self._in_batches(self.programs.showcase, rows, inputs, pause)
-        return self._by_stream(groups)[""]
+        groups, _ = self._run_in_batches(self.spec.report, rows, inputs, check_stop)
+        return self._split_by_stream(groups)[""]
 
-    def _inputs(
-        self,
-        params: Roles,
-        key: jax.Array,
-        defaults: SampleDefaults,
-        step: int,
-        state: Mapping[Any, Any],
-        memory: Mapping[str, Any],
-        held_out: bool,
-    ) -> RolloutInputs:
+    def _inputs(self, state: "TrainState", key: jax.Array) -> RolloutInputs:
+        """Collects what a program is run with, besides its rows."""
         per_epoch = self._data.order.batches_per_epoch
         return RolloutInputs(
-            models={name: model.with_params(params[name]) for name, model in self.rows.models.items()},
+            models={role: model.with_params(state.params[role]) for role, model in self._models.items()},
             key=key,
-            defaults=defaults,
-            grader=self.programs.graders[-1 if held_out else 0],
-            step=step,
-            held_out=held_out,
-            state=state,
-            memory=memory,
-            progress=TrainerProgress(step, self._steps, step / per_epoch, -(-self._steps // per_epoch)),
+            defaults=self._defaults,
+            grader=self.spec.graders[0],
+            step=state.step,
+            state=state.program_state,
+            memory=state.memory[""],
+            progress=TrainerProgress(
+                state.step, self._steps, state.step / per_epoch, math.ceil(self._steps / per_epoch)
+            ),
         )
 
-    def _in_batches(
-        self, program: Program, rows: Sequence[Row], inputs: RolloutInputs, pause: Callable[[], None]
+    def _eval_inputs(self, state: "TrainState", key: jax.Array) -> RolloutInputs:
+        """Like `_inputs`, for an evaluation."""
+        config = self._config
+        temperature = config.temperature if config.eval.temperature is None else config.eval.temperature
+        defaults = dataclasses.replace(self._defaults, temperature=temperature)
+        return dataclasses.replace(
+            self._inputs(state, key), defaults=defaults, grader=self.spec.graders[-1], held_out=True
+        )
+
+    def _run_in_batches(
+        self, program: Program, rows: Sequence[Row], inputs: RolloutInputs, check_stop: Callable[[], None]
     ) -> tuple[list[Group], RolloutLog]:
+        """Runs a program on `batch_size` rows at a time. Before each batch, `check_stop` may raise to give up."""
         groups: list[Group] = []
         log, size = RolloutLog(), self._config.batch_size
         for first in range(0, len(rows), size):
-            pause()
+            check_stop()
             batch = rows[first : first + size]
             outputs = run_programs(program, batch, self.settings, dataclasses.replace(inputs, first=first))
             groups += [group for own in outputs.results for group in own]
             log.include(outputs.log.means, outputs.log.sums)
         return groups, log
 
-    def _by_stream(self, groups: Sequence[Group]) -> dict[str, list[Group]]:
-        """Checks the groups and orders each. One whose episodes are of several streams is split among them."""
+    def _pad_on_hosts(self, groups: Sequence[Group]) -> dict[str, StreamBatch]:
+        """Returns the batches of all hosts' groups, by stream. Each host checks, orders and pads its own."""
+        streams: dict[str, list[Group]] = {}
+
+        def own_layouts() -> dict[str, BatchLayout]:
+            for stream, own in self._split_by_stream(groups).items():
+                streams[stream] = self._with_steps(own, stream)
+            return {stream: BatchLayout.of(own) for stream, own in streams.items()}
+
+        by_host = gather(own_layouts)
+        batches = {}
+        for stream, own in streams.items():
+            layout = BatchLayout.joined([BatchLayout(*layouts[stream]) for layouts in by_host])
+            layout = layout._replace(shape=self._padded_shape(layout.shape))
+            if len(by_host) == 1:
+                batches[stream] = self._batch(own, layout)
+            else:
+                own_layout = layout._replace(shape=(len(own), *layout.shape[1:]))
+                filler = self._batch([], layout).arrays
+                batches[stream] = all_gather_batch(functools.partial(self._batch, own, own_layout), filler)
+        return batches
+
+    def pad(self, groups: Sequence[Group], stream: str, shape: Shape) -> StreamBatch:
+        """Pads groups that this host holds to `shape`."""
+        groups = self._with_steps(groups, stream)
+        return self._batch(groups, BatchLayout.of(groups)._replace(shape=shape))
+
+    def _batch(self, groups: Sequence[Group], layout: BatchLayout) -> StreamBatch:
+        """Turns episodes into arrays. This is the one place where training does so."""
+        filler, found = self.spec.filler(layout.shape), pad_to_layout(groups, layout)
+        if self.spec.user:
+            # Judges' arrays count only where they were asked for. A reward is left out if some episode has none.
+            found = {name: x for name, x in found.items() if name in filler or name not in ("answer", "preference")}
+            arrays = {name: x for name, x in filler.items() if name != "reward"} | found
+        else:
+            arrays = {name: found.get(name, x).astype(x.dtype, copy=False) for name, x in filler.items()}
+        return StreamBatch.of(groups, arrays | self.rows.arrays(groups, layout.shape))
+
+    def _padded_shape(self, needed: Shape) -> Shape:
+        prompts, size, length = grow_shape(self.spec.shape, needed)
+        if self.spec.user and needed[1] <= 2:
+            size = min(size, 2)  # A program may choose pairs from larger groups, and a loss on pairs takes only those.
+        return prompts, size, length
+
+    def _split_by_stream(self, groups: Sequence[Group]) -> dict[str, list[Group]]:
+        """Checks the groups and orders each, best first. One with episodes of several streams is split among them."""
         streams: dict[str, list[Group]] = {name: [] for name in self._methods}
         for group in groups:
             for name in dict.fromkeys(x.stream or "" for x in group):
                 own = group.replace(x for x in group if (x.stream or "") == name)
-                if self.programs.user:
-                    self._check(own, name)
+                if self.spec.user:
+                    self._check_group(own, name)
                 streams[name].append(best_first(own))
         return streams
 
-    def _check(self, group: Group, stream: str) -> None:
-        """Refuses a user's group that its stream cannot train on."""
+    def _check_group(self, group: Group, stream: str) -> None:
+        """Refuses a group from a user's program that its stream cannot train on."""
         config, row = self._config, group[0].row
 
         def error(what: str) -> UserError:
-            return UserError(f"{self.programs.user}{f', on row {row.number},' if row else ''} returned {what}")
+            return UserError(f"{self.spec.user}{f', on row {row.number},' if row else ''} returned {what}")
 
         if stream not in self._methods:
             hint = did_you_mean(stream, self._methods)
             raise error(f"an episode of the stream {stream}, but streams.{stream} is not set.{hint}")
         role = self._methods[stream].role
-        if not all(map(self.rows.codecs[role].can_read, group)):
+        if not all(map(self.tokenizers[role].can_read, group)):
             raise error(
                 f"an episode for the role {role} that is in the tokens of another tokenizer. Train on its text, with "
                 "lm.episode, or send it to a stream of its own role."
@@ -219,90 +278,142 @@ class Rollouts:
             raise error(f"an episode of {longest} tokens with its context. Raise max_length={config.max_length}.")
         if (actions := shape_of([group])[2]) > (config.rollout.max_actions or actions):
             raise error(f"an episode of {actions} actions. Raise rollout.max_actions={config.rollout.max_actions}.")
-        needed = _required(self._methods[stream])
+        needed = _required_arrays(self._methods[stream])
         if "reward" in needed and any(x.reward is None for x in group if x._length):
-            how = "Score it with lm.score, or" if self.programs.graders[0] else f"{HOW_TO_REWARD} and use lm.score. Or"
+            how = "Score it with lm.score, or" if self.spec.graders[0] else f"{HOW_TO_REWARD} and use lm.score. Or"
             raise error(f"an episode without a reward, but its method takes one. {how} set one with x.replace.")
         if "preference" in needed and not is_fully_compared(group):
             raise error("a group whose episodes a pairwise judge has not all compared. Score it in one call.")
         if row is None and (columns := sorted(x for x in needed if x == "prompt_id" or x.startswith("data_"))):
             raise error(f"an episode without a row, but its method takes {columns[0]}. Give lm.sample a row=.")
 
-    def _shape(self, needed: Shape) -> Shape:
-        prompts, size, length = grown(self.programs.shape, needed)
-        # A program may choose pairs from larger groups, and a loss on pairs takes nothing else.
-        return prompts, min(size, 2) if self.programs.user and needed[1] <= 2 else size, length
+    def _with_steps(self, groups: Sequence[Group], stream: str) -> list[Group]:
+        """Makes `turn` count reasoning steps, if `step_separator` is set."""
+        if not self.spec.counts_steps:
+            return list(groups)
+        tokenizer, separator = self._role_tokenizers[self._methods[stream].role], self._config.step_separator
+        return [group.replace(_number_steps(x, tokenizer, separator) for x in group) for group in groups]
 
     def largest(self, example: Example) -> TrajectoryGroup:
-        """The most tokens that an example leads to under a built-in program, by which rows are sized."""
-        group = self.programs.largest(example)
-        return TrajectoryGroup(group.prompt, [*group.trajectories, *self.rows.largest_other(example)])
-
-    def pad(self, groups: Sequence[Group], stream: str, shape: Shape) -> Padded:
-        """A batch of groups that this host holds."""
-        groups = self._with_steps(groups, stream)
-        return self._padded(groups, BatchLayout.of(groups)._replace(shape=shape))
-
-    def _pad_on_hosts(self, groups: Sequence[Group]) -> dict[str, Padded]:
-        """The batches of all hosts' groups, by stream. Each host checks, orders and pads its own."""
-        streams: dict[str, list[Group]] = {}
-
-        def prepare() -> dict[str, BatchLayout]:
-            streams.update({name: self._with_steps(own, name) for name, own in self._by_stream(groups).items()})
-            return {name: BatchLayout.of(own) for name, own in streams.items()}
-
-        parts, batches = gather(prepare), {}
-        for name, own in streams.items():
-            layout = BatchLayout.joined([BatchLayout(*part[name]) for part in parts])
-            layout = layout._replace(shape=self._shape(layout.shape))
-            if len(parts) == 1:
-                batches[name] = self._padded(own, layout)
-            else:
-                alone = layout._replace(shape=(len(own), *layout.shape[1:]))
-                batches[name] = join_hosts(functools.partial(self._padded, own, alone), self._arrays([], layout))
-        return batches
-
-    def _with_steps(self, groups: Sequence[Group], stream: str) -> list[Group]:
-        if not self.programs.counts_steps:
-            return list(groups)
-        tokenizer, separator = self._models[self._methods[stream].role].tokenizer, self._config.step_separator
-        return [group.replace(_in_steps(x, tokenizer, separator) for x in group) for group in groups]
-
-    def _padded(self, groups: Sequence[Group], layout: BatchLayout) -> Padded:
-        return Padded.of(groups, self._arrays(groups, layout))
-
-    def _arrays(self, groups: Sequence[Group], layout: BatchLayout) -> Arrays:
-        """The one place where episodes become arrays."""
-        blank, found = self.programs.blank(layout.shape), pad_to_layout(groups, layout)
-        if self.programs.user:
-            # Judges' arrays count only where they were asked for. A reward is left out if some episode has none.
-            found = {name: x for name, x in found.items() if name in blank or name not in ("answer", "preference")}
-            arrays = {name: x for name, x in blank.items() if name != "reward"} | found
-        else:
-            arrays = {name: (blank | found)[name].astype(x.dtype, copy=False) for name, x in blank.items()}
-        return arrays | self.rows.arrays(groups, layout.shape)
+        """Returns the largest group that a built-in program can make of an example. Microbatches are sized by it."""
+        group = self.spec.largest(example)
+        mismatched = [self.rows.mismatched(example)] if self.rows.mismatched else []
+        return TrajectoryGroup(group.prompt, [*group.trajectories, *mismatched])
 
     def unset_arrays(self, stream: str, known: Collection[str]) -> list[str]:
-        """The arrays that a stream's method needs, that are not `known`, and that the user's program sets at times."""
-        user, method = self.programs.user, self._methods[stream]
-        missing = _required(method) - {*known, *made_by_trainer(method), *method.vocabulary}
+        """Names the arrays that a stream needs, that are not `known`, and that the user's program sets at times."""
+        user, method = self.spec.user, self._methods[stream]
+        missing = _required_arrays(method) - {*known, *made_by_trainer(method), *method.vocabulary}
         return sorted(missing & user.keyword_arguments) if user else []
 
 
-def _required(method: Method) -> set[str]:
-    """The arrays that a method cannot do without, and that no stage makes."""
+def _required_arrays(method: Method) -> set[str]:
+    """Names the arrays that a method cannot do without, and that no stage makes."""
     names = {name for function in method.functions for name in function.required}
-    return ({"reward" if name == "raw_reward" else name for name in names}) - method.made
+    return {"reward" if name == "raw_reward" else name for name in names} - method.made
 
 
-def _in_steps(episode: Episode, tokenizer: Tokenizer, separator: str) -> Episode:
-    """Makes `turn` count steps. A step ends with its message, or with the token that completes `separator`."""
+def _number_steps(episode: Episode, tokenizer: Tokenizer, separator: str) -> Episode:
+    """Sets `turn` to each action's step. A step ends with its message, or with the token that completes `separator`."""
     if not episode._length:
         return episode
-    turns, steps, text = to_arrays([[episode]])["turn"][0, 0].tolist(), [0], ""
+    turns = to_arrays([[episode]])["turn"][0, 0].tolist()
+    steps, text = [0], ""
     for t, piece in enumerate(tokenizer.pieces(episode.token_ids)[:-1]):
         text += piece
         ends = separator in text or turns[t + 1] != turns[t]
         steps.append(steps[-1] + int(ends))
-        text = "" if ends else text
+        if ends:
+            text = ""
     return episode.replace(turn=steps)
+
+
+def all_gather_batch(pad_own: Callable[[], StreamBatch], filler: Arrays) -> StreamBatch:
+    """Concatenates the hosts' batches, sending only what differs from the padding. All hosts call this together.
+
+    Args:
+      pad_own: gives this host's groups, with arrays that have no room for others. If it fails, all hosts do.
+      filler: the arrays of the whole batch without any group. They are filled in place.
+    """
+    episodes: list[Group] = []
+
+    def own_message() -> list[Any]:
+        own = pad_own()
+        episodes.extend(own.episodes)
+        diffs = {name: _diff(x, filler[name][: len(x)]) for name, x in own.arrays.items()}
+        return [diffs, _encode_groups(own.groups), own.rows, list(own.origins)]
+
+    batch = StreamBatch(episodes, [], filler, [], set())
+    for diffs, groups, rows, origins in gather(own_message):
+        start = len(batch.rows)
+        part = {name: x[start : start + len(rows)] for name, x in filler.items()}
+        for name, x in part.items():
+            _apply_diff(x, *diffs[name])
+        batch.groups.extend(_decode_groups(part, *groups))
+        batch.rows.extend(rows)
+        batch.origins.update(origins)
+    return batch
+
+
+def _diff(array: np.ndarray, filler: np.ndarray) -> tuple[bytes, bytes]:
+    """Returns a bit mask of the entries that differ from the filler's, and those. If most do: no mask, and all."""
+    bits = f"u{array.itemsize}"
+    differs = array.view(bits) != filler.view(bits)
+    count = np.count_nonzero(differs)
+    if 2 * count > array.size:
+        return b"", array.tobytes()
+    return (np.packbits(differs).tobytes(), array[differs].tobytes()) if count else (b"", b"")
+
+
+def _apply_diff(filler: np.ndarray, mask: bytes, entries: bytes) -> None:
+    values = np.frombuffer(entries, filler.dtype)
+    if mask:
+        differs = np.unpackbits(np.frombuffer(mask, np.uint8), count=filler.size).view(bool)
+        filler[differs.reshape(filler.shape)] = values
+    elif entries:
+        filler[...] = values.reshape(filler.shape)
+
+
+def _encode_groups(groups: Sequence[TrajectoryGroup]) -> list[Any]:
+    """Encodes what the arrays do not say of the groups. Of an episode of one turn, `action` has all the tokens."""
+    episodes = [x for group in groups for x in group.trajectories]
+    has_turns = [bool(np.any(x.turns)) for x in episodes]
+    multi_turn = list(itertools.compress(episodes, has_turns))
+    empty = np.zeros(0, np.int32)
+    rare = {i: (x.rewrites, x.next_state, x.allowed) for i, x in enumerate(episodes)}
+    return [
+        [[np.array(group.prompt, np.int32).tobytes(), len(group.trajectories)] for group in groups],
+        [len(x.tokens) for x in episodes],
+        has_turns,
+        np.concatenate([empty, *(x.tokens for x in multi_turn)], dtype=np.int32).tobytes(),
+        run_length_encode(np.concatenate([empty, *(x.turns for x in multi_turn)], dtype=np.int32)),
+        {i: fields for i, fields in rare.items() if fields[0] or len(fields[1]) or fields[2]},
+    ]
+
+
+def _decode_groups(
+    arrays: Arrays,
+    prompts: Sequence[tuple[bytes, int]],
+    lengths: Sequence[int],
+    has_turns: Sequence[bool],
+    token_bytes: bytes,
+    turn_runs: Any,
+    rare_fields: dict[int, tuple[Any, ...]],
+) -> list[TrajectoryGroup]:
+    """Undoes `_encode_groups`, given the groups' arrays. Nothing is copied."""
+    tokens, turns = np.frombuffer(token_bytes, np.int32), run_length_decode(turn_runs)
+    one_turn = np.zeros(arrays["action"].shape[2], np.int32)
+    terminated = arrays["terminated"].tolist()
+    groups, i, start = [], 0, 0
+    for b, (prompt, size) in enumerate(prompts):
+        episodes = []
+        for g in range(size):
+            if has_turns[i]:
+                own = tokens[start : start + lengths[i]], turns[start : start + lengths[i]]
+                start += lengths[i]
+            else:
+                own = arrays["action"][b, g, : lengths[i]], one_turn[: lengths[i]]
+            episodes.append(Trajectory(*own, terminated[b][g], *rare_fields.get(i, ())))
+            i += 1
+        groups.append(TrajectoryGroup(tuple(np.frombuffer(prompt, np.int32).tolist()), episodes))
+    return groups

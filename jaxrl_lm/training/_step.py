@@ -1,252 +1,437 @@
-"""One training step: draw a batch for each stream, run its stages, add up the gradients, update."""
+"""One training step: create a batch, run the stages on it, and update the weights by the gradient of the loss.
+
+`Trainer` makes the step. It has a `Learner` for each stream, which is a source of episodes with its own loss. Most
+methods have only the default stream, whose name is "". In GRPO, the one stage computes the advantages.
+"""
 
 import dataclasses
+import enum
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxrl_lm.config import Purpose
 from jaxrl_lm.errors import UserError, say
 from jaxrl_lm.hosts import place
 from jaxrl_lm.models import Params, combine_params, trainable_params
-from jaxrl_lm.runtime import replicated, shardings_of, with_shardings
-from jaxrl_lm.training._binding import VALUE_START, Arrays, array_name
-from jaxrl_lm.training._huge_rewards import describe_huge_reward
-from jaxrl_lm.training._learner import Learner, Staged
-from jaxrl_lm.training._padded import Padded
-from jaxrl_lm.training._plan import Plan
-from jaxrl_lm.training._reference_cache import ReferenceCache
-from jaxrl_lm.training._roles import Role, first_leader, follow, on_bases
-from jaxrl_lm.training._rollouts import Drawn
-from jaxrl_lm.training._throughput import sizes
+from jaxrl_lm.runtime import READOUTS, Packed, TrajectoryGroup, read_all, replicated, shardings_of, with_shardings
+from jaxrl_lm.training._binding import POLICY, VALUE_START, Arrays, array_name, array_names, by_role
+from jaxrl_lm.training._checks import check_ignores_padding, check_with_zeros
+from jaxrl_lm.training._gradients import ForwardPass, GradientAccumulator
+from jaxrl_lm.training._logs import count_work
+from jaxrl_lm.training._method import Method, inputs_of
+from jaxrl_lm.training._rewards import describe_huge_reward
+from jaxrl_lm.training._roles import ReferenceCache, Role, RoleParams, first_leader, update_followers, with_base_weights
+from jaxrl_lm.training._rollouts import StreamBatch, TrainBatch
+from jaxrl_lm.training._setup import Setup
 
-_MOST_LOGGED = 8
+STREAM_WEIGHT = "stream weight"  # Its key among the arrays. No parameter of a loss can have this name.
+_MAX_LOGGED_STATE = 8  # A stage's state is logged if it has at most so many numbers.
 
-_add = jax.jit(optax.tree.add, donate_argnums=0)
+_add_gradients = jax.jit(optax.tree.add, donate_argnums=0)
+
+
+class Purpose(enum.IntEnum):
+    """What a random key is for."""
+
+    SAMPLING, STAGES, LOSS, EVALUATION = range(4)
+
+    def key(self, seed: int, number: int) -> jax.Array:
+        """Derives the key for this purpose at a step or a pass."""
+        return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), self), number)
 
 
 @dataclasses.dataclass(frozen=True)
-class State:
+class TrainState:
     """All that a run carries from one step to the next."""
 
-    step: int  # How many are done.
-    position: int  # How many rows have been drawn.
+    step: int  # How many steps are done.
+    position: int  # How many rows have been drawn from the data.
     params: dict[str, Params]  # By role. With LoRA, roles hold the same arrays for their base.
-    optimizer: dict[str, Any]  # By trained role.
-    memory: dict[str, dict[str, Any]]  # By stream and stage.
+    optimizer: dict[str, Any]  # The optimiser's state, by trained role.
+    memory: dict[str, dict[str, Any]]  # The stages' states, by stream and stage.
     program_state: dict[Any, Any] = dataclasses.field(default_factory=dict)  # The rollout program's `state`.
-    unstarted: tuple[str, ...] = ()  # The roles with new heads that no stream has had a batch for.
+    unstarted: tuple[str, ...] = ()  # The roles whose new heads still wait for a first batch to set their bias.
+
+
+@dataclasses.dataclass(frozen=True)
+class PreparedBatch:
+    """A stream's batch on the devices, with all that is computed once, before the step's first update."""
+
+    method: Method  # It knows how to split these arrays into minibatches.
+    packed: list[Packed]  # The tokens, by minibatch.
+    arrays: Arrays  # With readouts such as `ref_logp`, and the results of the stages, such as `advantage`.
+    memory: dict[str, Any]  # The stages' new states.
+    computed: set[str]  # The names of the arrays that took a forward pass.
+    weight: float  # Of the stream's gradient.
 
 
 class Trainer:
-    """The compiled programs of a plan."""
+    """Makes the training steps of a run."""
 
-    def __init__(self, plan: Plan, workdir: Path | None = None) -> None:
-        self.plan, self._whole = plan, replicated(plan.policy.mesh)
-        memory = jax.eval_shape(plan.streams.first_memory)
-        own = {name: role.own(role.abstract_params()) for name, role in plan.roles.items()}
-        self.abstract_state = State(
+    def __init__(self, setup: Setup, workdir: Path | None = None) -> None:
+        self.setup = setup
+        self._replicated = replicated(setup.policy.mesh)
+        memory = jax.eval_shape(setup.streams.first_memory)
+        own = {name: role.own(role.abstract_params()) for name, role in setup.roles.items()}
+        self.abstract_state = TrainState(
             step=0,
             position=0,
-            params=on_bases(plan.roles, own, Role.abstract_base),
-            optimizer={role: x.abstract_state(own[role], plan.policy.mesh) for role, x in plan.optimizers.items()},
-            memory=with_shardings(memory, jax.tree.map(lambda _: self._whole, memory)),
+            params=with_base_weights(setup.roles, own, Role.abstract_base),
+            optimizer={role: x.abstract_state(own[role], setup.policy.mesh) for role, x in setup.optimizers.items()},
+            memory=with_shardings(memory, jax.tree.map(lambda _: self._replicated, memory)),
         )
-        cache = ReferenceCache(plan, workdir)
-        self.learners = {method.stream: Learner(plan, method, cache) for method in plan.streams}
-        self._updater = functools.cache(self._compile_update)
-        # For `jaxrl-lm plan` to compile.
-        self.programs = self.learners[""].programs | {"update": self._updater(frozenset(plan.optimizers))}
+        cache = ReferenceCache(setup, workdir)
+        self.learners = {method.stream: Learner(setup, method, cache) for method in setup.streams}
+        self.jitted_update = functools.cache(self._jit_update)
 
-    def _compile_update(self, roles: Collection[str]) -> Any:
-        """The program that updates these roles."""
-        optimizers, abstract = self.plan.optimizers, self.without_bases(self.abstract_state)
-
-        def update(params: Any, state: Any, grads: Any, losses: Sequence[jax.Array], number: jax.Array) -> Any:
-            # NaN if any loss or any role's gradient is, so that all roles skip or none.
-            value = sum(losses) + 0 * optax.tree.norm(grads)
-            results = {x: optimizers[x].apply(params[x], state[x], grads[x], value, number) for x in params}
-            return tuple({role: result[i] for role, result in results.items()} for i in range(3))
-
-        layout = shardings_of(({x: abstract.params[x] for x in roles}, {x: abstract.optimizer[x] for x in roles}))
-        return jax.jit(update, donate_argnums=(0, 1), out_shardings=(*layout, self._whole))
-
-    def first_state(self) -> State:
+    def first_state(self) -> TrainState:
         """Loads the weights. Every array is created on the devices that will hold it."""
-        plan = self.plan
-        params = {name: role.load(plan.config.seed) for name, role in plan.roles.items()}
+        setup = self.setup
+        params = {name: role.load(setup.config.seed) for name, role in setup.roles.items()}
         optimizer = {
             role: jax.jit(x.init, out_shardings=shardings_of(self.abstract_state.optimizer[role]))(params[role])
-            for role, x in plan.optimizers.items()
+            for role, x in setup.optimizers.items()
         }
-        memory = place(plan.streams.first_memory(), self._whole)
-        unstarted = tuple(name for name, role in plan.roles.items() if role.new_heads)
-        return self.with_bases(State(0, 0, params, optimizer, memory, unstarted=unstarted))
+        memory = place(setup.streams.first_memory(), self._replicated)
+        unstarted = tuple(name for name, role in setup.roles.items() if role.new_heads)
+        return self.with_bases(TrainState(0, 0, params, optimizer, memory, unstarted=unstarted))
 
-    def without_bases(self, state: State) -> State:
-        """What a checkpoint holds of a state, real or abstract."""
-        return dataclasses.replace(state, params={x: self.plan.roles[x].own(p) for x, p in state.params.items()})
+    def step(self, state: TrainState) -> tuple[TrainState, dict[str, float]]:
+        """Makes a whole step. The loop calls the halves itself, as only the first may be interrupted."""
+        return self.train_on_batch(state, self.create_train_batch(state))
 
-    def with_bases(self, state: State) -> State:
-        """The inverse, which reads each base from its model's files."""
-        return dataclasses.replace(state, params=on_bases(self.plan.roles, state.params))
+    def create_train_batch(self, state: TrainState) -> TrainBatch:
+        """Samples and scores the episodes of the next step. `state` stays as it is."""
+        return self.setup.rollouts.create_train_batch(state, Purpose.SAMPLING.key(self.setup.config.seed, state.step))
 
-    def step(self, state: State) -> tuple[State, dict[str, float]]:
-        return self.learn(state, self.draw(state))
+    def train_on_batch(self, state: TrainState, batch: TrainBatch) -> tuple[TrainState, dict[str, float]]:
+        """Makes `passes * minibatches` updates. Returns the next state and what to log; `state` is donated."""
+        config = self.setup.config
+        state, prepared = self._prepare(state, batch)
+        prefetch = functools.partial(self.setup.data.prefetch, batch.position)
 
-    def draw(self, state: State) -> Drawn:
-        """The batches of the next step, with their rewards. `state` stays as it is."""
-        key = Purpose.SAMPLING.key(self.plan.config.seed, state.step)
-        rollouts = self.plan.rollouts
-        return rollouts.draw(state.params, key, state.step, state.position, state.program_state, state.memory[""])
-
-    def learn(self, state: State, drawn: Drawn) -> tuple[State, dict[str, float]]:
-        """The next state, and what to log. The arrays of `state` are used up."""
-        plan, config = self.plan, self.plan.config
-        batches = {stream: batch for stream, batch in drawn.batches.items() if self._is_due(stream, batch, state.step)}
-        for batch in batches.values():
-            if warning := describe_huge_reward(config, batch.rows, batch.arrays):
-                say(f"Step {state.step + 1}: {warning}")
-        state, staged = self._stage(state, batches)
-
-        params, optimizer = dict(state.params), dict(state.optimizer)
-        updates, passes = [], []
-        for number in range(state.step * config.passes, (state.step + 1) * config.passes):
-            keys = {stream: self.learners[stream].key(Purpose.LOSS, number) for stream in staged}
+        measured, updates = [], []
+        for pass_number in range(state.step * config.passes, (state.step + 1) * config.passes):
+            keys = {stream: self.learners[stream].key(Purpose.LOSS, pass_number) for stream in prepared}
             readouts = []
             for index in range(config.minibatches):
-                grads, losses, read = self._differentiate(params, staged, keys, index, drawn.position)
+                grads, losses, read = self._sum_gradients(state.params, prepared, keys, index, prefetch)
                 readouts.append(read)
                 if index == config.minibatches - 1:
-                    passes.append(self._measure(staged, keys, readouts))
-                # A failure must show before an update uses up the state.
-                jax.block_until_ready((grads, losses, passes))
+                    measured.append(self._measure(prepared, keys, readouts))
+                # A failure must show before an update donates the state, which could then not be saved.
+                jax.block_until_ready((grads, losses, measured))
                 if grads:
-                    count = np.int32(number * config.minibatches + index)
-                    moving = {role: trainable_params(params[role]) for role in grads}, {x: optimizer[x] for x in grads}
-                    trained, moved, info = self._updater(frozenset(grads))(*moving, grads, losses, count)
-                    params |= {role: combine_params(params[role], x) for role, x in trained.items()}
-                    optimizer |= moved
+                    state, info = self._update(state, grads, losses, pass_number * config.minibatches + index)
                     updates.append(info)
                 del grads
 
-        step = state.step + 1
-        memory = state.memory | {stream: x.memory for stream, x in staged.items()}
-        params = follow(plan.roles, params, step)
-        new = State(step, drawn.position, params, optimizer, memory, drawn.state, state.unstarted)
-        passes, updates = jax.device_get((passes, updates))
-        records = [sizes(plan, staged.values())]
-        for stream, batch in drawn.batches.items():
-            own = _mean_of([x[stream] for x in passes]) if stream in staged else {}
-            own = self.learners[stream].with_kl(own, batch, state.step)
-            if plan.has_program:
-                own.setdefault("groups", int(batch.arrays["mask"].any((1, 2)).sum()))
-            records.append(of_stream(stream, own | _remembered(memory[stream])))
-        return new, joined([*records, _summarize(updates), plan.data.account(drawn.examples), drawn.counts])
+        state = dataclasses.replace(
+            state,
+            step=state.step + 1,
+            position=batch.position,
+            params=update_followers(self.setup.roles, state.params, state.step + 1),
+            memory=state.memory | {stream: x.memory for stream, x in prepared.items()},
+            program_state=batch.program_state,
+        )
+        return state, self._metrics(state, batch, prepared, *jax.device_get((measured, updates)))
 
-    def _is_due(self, stream: str, batch: Padded, step: int) -> bool:
-        """Whether a stream takes part in a step. A program's empty batch does not: it lacks the program's arrays."""
-        is_empty = self.plan.has_program and not batch.arrays["mask"].any()
-        return not is_empty and step % self.learners[stream].method.every == 0
+    def _prepare(self, state: TrainState, batch: TrainBatch) -> tuple[TrainState, dict[str, PreparedBatch]]:
+        """Prepares the batch of each stream that is due. The first to train a new value head also sets its bias."""
+        due = {stream: x for stream, x in batch.streams.items() if self._is_due(stream, x, state.step)}
+        for own in due.values():
+            if warning := describe_huge_reward(self.setup.config, own.rows, own.arrays):
+                say(f"Step {state.step + 1}: {warning}")
 
-    def _stage(self, state: State, batches: Mapping[str, Padded]) -> tuple[State, dict[str, Staged]]:
-        """Runs each stream's stages. New heads get their start from the first batch of a stream that trains them."""
+        def prepare(params: RoleParams) -> dict[str, PreparedBatch]:
+            return {x: self.learners[x].prepare(params, state.memory[x], due[x], state.step) for x in due}
 
-        def stage(params: Mapping[str, Params]) -> dict[str, Staged]:
-            return {x: self.learners[x].stage(params, state.memory[x], batches[x], state.step) for x in batches}
-
-        roles, staged = self.plan.roles, stage(state.params)
+        prepared = prepare(state.params)
         unstarted, started = [], {}
         for name in state.unstarted:
-            leader = first_leader(roles, name)
-            trainers = [x for x in staged.values() if leader in x.method.roles_with_trained_heads]
-            starts = [x.arrays[VALUE_START] for x in trainers if VALUE_START in x.arrays]
+            leader = first_leader(self.setup.roles, name)
+            batches = [x for x in prepared.values() if leader in x.method.roles_with_trained_heads]
+            starts = [x.arrays[VALUE_START] for x in batches if VALUE_START in x.arrays]
             if starts:
-                started[name] = roles[name].with_value_start(state.params[name], starts[0])
-            if not trainers:
+                started[name] = self.setup.roles[name].with_value_start(state.params[name], starts[0])
+            if not batches:
                 unstarted.append(name)
         state = dataclasses.replace(state, params=state.params | started, unstarted=tuple(unstarted))
-        return state, stage(state.params) if started else staged
+        if started:  # The stages have seen the values without their bias.
+            prepared = prepare(state.params)
+        return state, prepared
 
-    def _differentiate(
+    def _is_due(self, stream: str, batch: StreamBatch, step: int) -> bool:
+        """Whether a stream takes part in a step. A program's empty batch does not: it lacks the program's arrays."""
+        is_empty = self.setup.has_program and not batch.arrays["mask"].any()
+        return not is_empty and step % self.learners[stream].method.every == 0
+
+    def _sum_gradients(
         self,
-        params: Mapping[str, Params],
-        staged: Mapping[str, Staged],
+        params: RoleParams,
+        prepared: Mapping[str, PreparedBatch],
         keys: Mapping[str, jax.Array],
         index: int,
-        position: int,
+        prefetch: Callable[[], None],
     ) -> tuple[dict[str, Params], list[jax.Array], dict[str, Arrays]]:
-        """For the minibatch `index`: the streams' summed gradient by role, their losses, and each one's readouts."""
-        prefetch = functools.partial(self.plan.data.prepare, position)
+        """Returns the streams' summed gradient by role, their losses and their readouts, for the minibatch `index`."""
         total: dict[str, Params] = {}
         losses, readouts = [], {}
-        for stream, own in staged.items():
-            grads, loss, readouts[stream] = self.learners[stream].differentiate(
-                params, own, keys[stream], index, prefetch
-            )
-            total |= {role: _add(total[role], x) if role in total else x for role, x in grads.items()}
+        for stream, batch in prepared.items():
+            grads, loss, readouts[stream] = self.learners[stream].gradient(params, batch, keys[stream], index, prefetch)
+            total |= {role: _add_gradients(total[role], x) if role in total else x for role, x in grads.items()}
             if loss is not None:
                 losses.append(loss)
             del grads
         return total, losses, readouts
 
+    def _update(
+        self, state: TrainState, grads: RoleParams, losses: Sequence[jax.Array], number: int
+    ) -> tuple[TrainState, dict[str, Arrays]]:
+        """Applies the optimiser of each role that has a gradient. `number` counts the run's earlier updates."""
+        params = {role: trainable_params(state.params[role]) for role in grads}
+        optimizer = {role: state.optimizer[role] for role in grads}
+        update = self.jitted_update(frozenset(grads))
+        params, optimizer, info = update(params, optimizer, grads, losses, np.int32(number))
+        params = state.params | {role: combine_params(state.params[role], x) for role, x in params.items()}
+        return dataclasses.replace(state, params=params, optimizer=state.optimizer | optimizer), info
+
+    def _jit_update(self, roles: Collection[str]) -> Any:
+        optimizers, abstract = self.setup.optimizers, self.without_bases(self.abstract_state)
+
+        def update(params: Any, state: Any, grads: Any, losses: Sequence[jax.Array], number: jax.Array) -> Any:
+            # NaN if any loss or any role's gradient is, so that all roles skip the update or none does.
+            loss = sum(losses) + 0 * optax.tree.norm(grads)
+            new_params, new_state, info = {}, {}, {}
+            for x in params:
+                new_params[x], new_state[x], info[x] = optimizers[x].apply(params[x], state[x], grads[x], loss, number)
+            return new_params, new_state, info
+
+        shardings = shardings_of(({x: abstract.params[x] for x in roles}, {x: abstract.optimizer[x] for x in roles}))
+        return jax.jit(update, donate_argnums=(0, 1), out_shardings=(*shardings, self._replicated))
+
     def _measure(
-        self, staged: Mapping[str, Staged], keys: Mapping[str, jax.Array], readouts: Sequence[Mapping[str, Arrays]]
+        self, prepared: Mapping[str, PreparedBatch], keys: Mapping[str, jax.Array], readouts: Sequence[Arrays]
     ) -> dict[str, Arrays]:
-        """Each stream's loss and metrics in one pass. `readouts` are by minibatch and stream."""
-        return {
-            stream: self.learners[stream].measure(own, keys[stream], [x[stream] for x in readouts])
-            for stream, own in staged.items()
-        }
+        """Computes each stream's loss and metrics on its whole batch. `readouts` are by minibatch and stream."""
+        measured = {}
+        for stream, batch in prepared.items():
+            arrays = batch.arrays | {"key": keys[stream]} | _concatenate([x[stream] for x in readouts])
+            measured[stream] = self.learners[stream].measure(arrays)
+        return measured
+
+    def _metrics(
+        self,
+        state: TrainState,
+        batch: TrainBatch,
+        prepared: Mapping[str, PreparedBatch],
+        measured: Sequence[Arrays],
+        updates: Sequence[Arrays],
+    ) -> dict[str, float]:
+        """Collects what to log of the step that led to `state`. `measured` is by pass and stream."""
+        records = [count_work(self.setup, prepared.values())]
+        for stream, own in batch.streams.items():
+            names = measured[0].get(stream, ())
+            values = {name: float(np.mean([x[stream][name] for x in measured])) for name in names}
+            values = self.learners[stream].with_kl(values, own, state.step - 1)
+            if self.setup.has_program:
+                values.setdefault("groups", int(own.arrays["mask"].any((1, 2)).sum()))
+            records.append(with_stream_prefix(stream, values | _state_metrics(state.memory[stream])))
+        records += [_update_metrics(updates), self.setup.data.report_cuts(batch.examples), batch.counts]
+        return merge_metrics(records)
+
+    def without_bases(self, state: TrainState) -> TrainState:
+        """Leaves out the frozen base weights under LoRA, as a checkpoint does. `state` may be abstract."""
+        return dataclasses.replace(state, params={x: self.setup.roles[x].own(p) for x, p in state.params.items()})
+
+    def with_bases(self, state: TrainState) -> TrainState:
+        """Puts the base weights back, reading each from its model's files."""
+        return dataclasses.replace(state, params=with_base_weights(self.setup.roles, state.params))
 
 
-def of_stream(stream: str, values: Mapping[str, float]) -> dict[str, float]:
-    """A stream's values under the names by which they are logged."""
-    return {f"{stream}/{name}" if stream else name: x for name, x in values.items()}
+class Learner:
+    """Turns the batches of one stream into gradients and metrics."""
+
+    def __init__(self, setup: Setup, method: Method, cache: ReferenceCache) -> None:
+        self.method, self._setup, self._cache = method, setup, cache
+        self._replicated = replicated(setup.policy.mesh)
+        self._checked: dict[Any, tuple[Method, Arrays]] = {}  # By the names, shapes and dtypes of a program's batch.
+
+        def loss(arrays: Arrays) -> jax.Array:
+            return method.loss_terms(arrays)["loss"] * arrays.get(STREAM_WEIGHT, 1)
+
+        models = {name: setup.roles[name].model for name in (method.role, *setup.roles)}
+        forward = ForwardPass(models, method.live_readouts, method.vocabulary, setup.config.temperature)
+        self.accumulator = GradientAccumulator(forward, method.trained, loss)
+        self.run_stages = jax.jit(method.run_stages, out_shardings=self._replicated)
+        self.measure = jax.jit(method.measure)
+        self._loss = jax.jit(loss)
+
+    def prepare(self, params: RoleParams, memory: Mapping[str, Any], batch: StreamBatch, step: int) -> PreparedBatch:
+        """Packs a batch, reads the arrays that need no gradient, and runs the stages from their states in `memory`."""
+        method, arrays = self.check_arrays(batch.arrays)
+        groups, shape = batch.groups, arrays["mask"].shape
+        if self._setup.has_program:
+            groups, arrays = _spread_filler(groups, arrays, self._setup.config.minibatches)
+        packed = self._setup.pack(groups, shape)
+        computed: set[str] = set()
+
+        def read(names: set[str]) -> Arrays:
+            computed.update(names)
+            return self.read(params, packed, names, step)
+
+        cached = self._cache.names  # Empty unless the data has the responses, as in DPO.
+        arrays = self.place(arrays) | read(method.names_before_update - cached)
+        if cached:
+            arrays |= self.place(self._cache.read(params, groups, shape, lambda: read(cached)))
+        arrays |= {"step": self.place(np.int32(step)), "key": self.key(Purpose.STAGES, step)}
+        arrays, new_memory = self.run_stages(arrays, memory)
+        weight = method.weight_at(step)
+        if method.stream:
+            arrays[STREAM_WEIGHT] = self.place(np.float32(weight))
+        return PreparedBatch(method, packed, arrays, new_memory, computed, weight)
+
+    def gradient(
+        self, params: RoleParams, batch: PreparedBatch, key: jax.Array, index: int, prefetch: Callable[[], None]
+    ) -> tuple[RoleParams, jax.Array | None, Arrays]:
+        """Returns the weighted gradient by role, the weighted loss and the readouts, for the minibatch `index`.
+
+        A minibatch of filler, or one with a weight of 0, has no gradient and no loss: with a gradient of 0, momentum
+        and weight decay would still move the weights.
+        """
+        packed = batch.packed[index]
+        arrays = batch.method.minibatch(batch.arrays | {"key": key}, index, len(batch.packed))
+        if not packed.tokens:
+            return {}, None, self.accumulator.zero_readouts(arrays["mask"])
+        if not batch.weight:
+            return {}, None, self.accumulator.read(params, packed.microbatches, arrays["step"])
+        grads, readouts = self.accumulator(params, packed, arrays, prefetch)
+        return grads, self._loss(arrays | readouts), readouts
+
+    def read(self, params: RoleParams, packed: Sequence[Packed], wanted: Collection[str], step: int) -> Arrays:
+        """Runs the roles on the whole batch, without gradient, for those of the `wanted` arrays that they give."""
+        arrays: Arrays = {}
+        method, roles = self.method, self._setup.roles
+        if method.vocabulary.keys() & set(wanted):
+            placed_step = self.place(np.int32(step))
+            arrays = _concatenate([self.accumulator.read(params, x.microbatches, placed_step) for x in packed])
+        rest = (array_names(method.roles, READOUTS) & set(wanted)) - arrays.keys()
+        for role, names in by_role(rest, method.roles).items():
+            holder = method.holder(role)
+            model = roles.get(holder, roles[POLICY]).model
+            read = functools.partial(read_all, model.decoder, model.mesh, params[holder])
+            parts = [read(x.microbatches, names, self._setup.config.temperature) for x in packed]
+            arrays |= {array_name(role, name): x for name, x in _concatenate(parts).items()}
+        return arrays
+
+    def check_arrays(self, arrays: Arrays) -> tuple[Method, Arrays]:
+        """Checks the method against a batch of a user's program. Returns it, and the arrays to give it.
+
+        The batches of built-in programs pass through, as `set_up` has checked those.
+        """
+        setup = self._setup
+        if not setup.has_program:
+            return self.method, arrays
+        layout = tuple((name, x.shape, x.dtype) for name, x in sorted(arrays.items()))
+        if layout not in self._checked:
+            unset = setup.rollouts.unset_arrays(self.method.stream, arrays)
+            vocab_size = setup.roles[self.method.role].model.decoder.config.vocab_size
+            method, zeros = check_with_zeros(self.method, arrays, unset, vocab_size, setup.config)
+            usual_length = setup.rollouts.spec.shape[2]
+            if arrays["mask"].shape[2] > usual_length:
+                check_ignores_padding(method, zeros | arrays, usual_length)
+            self._checked[layout] = method, zeros
+        method, zeros = self._checked[layout]
+        # An array that nothing takes would cost a compilation whenever it comes or goes.
+        taken = inputs_of(method.functions) | {"mask"}
+        return method, zeros | {name: x for name, x in arrays.items() if name in taken}
+
+    def with_kl(self, metrics: Mapping[str, float], batch: StreamBatch, step: int) -> dict[str, float]:
+        """Adds `kl` to the metrics of a user's program, if its episodes are such that `log_ratio` estimates that."""
+        setup = self._setup
+        may_estimate = setup.has_program and "log_ratio" in metrics and "pick" not in setup.method.selection
+        if may_estimate and batch.is_sampled_by(self.method.role, setup.config.temperature, step):
+            return {"kl": metrics["log_ratio"], **metrics}
+        return dict(metrics)
+
+    def place(self, tree: Any) -> Any:
+        """Copies arrays to every device."""
+        return place(tree, self._replicated)
+
+    def key(self, purpose: Purpose, number: int) -> jax.Array:
+        """Returns a random key on the devices. No two streams get the same."""
+        key = purpose.key(self._setup.config.seed, number)
+        if self.method.stream:
+            key = jax.random.fold_in(key, np.uint32(zlib.crc32(self.method.stream.encode())))
+        return self.place(key)
 
 
-def joined(records: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """One record from several, of which none may hide another's value."""
-    values: dict[str, float] = {}
+def _spread_filler(
+    groups: Sequence[TrajectoryGroup], arrays: Arrays, minibatches: int
+) -> tuple[list[TrajectoryGroup], Arrays]:
+    """Moves a batch's filler groups, so that the minibatches get equal shares of the real ones, in order."""
+    is_real = arrays["mask"].any((1, 2))
+    filler = iter(np.flatnonzero(~is_real).tolist())
+    order: list[int] = []
+    for share in np.array_split(np.flatnonzero(is_real), minibatches):
+        order += share.tolist()
+        order += [next(filler) for _ in range(len(is_real) // minibatches - len(share))]
+    if order != sorted(order):
+        arrays = {name: x[order] for name, x in arrays.items()}
+    return [groups[b] if is_real[b] else TrajectoryGroup([0]) for b in order], dict(arrays)
+
+
+def _concatenate(parts: Sequence[Arrays]) -> Arrays:
+    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
+
+
+def with_stream_prefix(stream: str, metrics: Mapping[str, float]) -> dict[str, float]:
+    """Names a stream's metrics as they are logged."""
+    return {f"{stream}/{name}" if stream else name: x for name, x in metrics.items()}
+
+
+def merge_metrics(records: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Merges dictionaries of metrics, and refuses a name that two of them have."""
+    merged: dict[str, float] = {}
     for record in records:
-        if twice := values.keys() & record.keys():
+        if twice := merged.keys() & record.keys():
             raise UserError(
                 f"Two values would be logged as {min(twice)}. Rename the metric, the stream or what the program logs."
             )
-        values |= record
-    return values
+        merged |= record
+    return merged
 
 
-def _remembered(memory: Mapping[str, Any]) -> dict[str, float]:
-    """The small parts of the stages' states, such as a controller's coefficient, as `state/STAGE/...`."""
-    found: dict[str, float] = {}
+def _state_metrics(memory: Mapping[str, Any]) -> dict[str, float]:
+    """Names the small parts of the stages' states, such as a controller's coefficient, as `state/STAGE/...`."""
+    metrics: dict[str, float] = {}
     for path, x in jax.tree.leaves_with_path(memory):
         name = "state/" + jax.tree_util.keystr(path, simple=True, separator="/")
-        if x.ndim < 2 and x.size <= _MOST_LOGGED:
-            found |= {f"{name}/{i}": float(y) for i, y in enumerate(np.asarray(x))} if x.ndim else {name: float(x)}
-    return found
+        if x.ndim == 0:
+            metrics[name] = float(jax.device_get(x))
+        elif x.ndim == 1 and x.size <= _MAX_LOGGED_STATE:
+            metrics |= {f"{name}/{i}": float(y) for i, y in enumerate(jax.device_get(x))}
+    return metrics
 
 
-def _mean_of(passes: Sequence[Arrays]) -> dict[str, float]:
-    return {name: float(np.mean([x[name] for x in passes])) for name in passes[0]}
-
-
-def _summarize(updates: Sequence[Arrays]) -> dict[str, float]:
-    """What to log of a step's updates. Each holds what the optimisers said, for the roles that it trained."""
+def _update_metrics(updates: Sequence[Arrays]) -> dict[str, float]:
+    """Sums up a step's updates. Each holds what `Optimizer.apply` reported, by the roles that it trained."""
     if not all(x["healthy"] for update in updates for x in update.values()):
         raise UserError(
             "The optimiser made the weights non-finite from a finite gradient, so the run stops with its last "
             "checkpoint intact. Check the optimizer settings, such as eps and the learning rate."
         )
-    values = {}
+    metrics = {}
     for role in dict.fromkeys(role for update in updates for role in update):
         own = [update[role] for update in updates if role in update]
-        values[array_name(role, "grad_norm")] = float(np.mean([x["grad_norm"] for x in own]))
-        values[array_name(role, "learning_rate")] = float(own[-1]["learning_rate"])
+        metrics[array_name(role, "grad_norm")] = float(np.mean([x["grad_norm"] for x in own]))
+        metrics[array_name(role, "learning_rate")] = float(own[-1]["learning_rate"])
     applied = sum(all(x["finite"] for x in update.values()) for update in updates)
-    return values | {"updates": applied, "skipped_updates": len(updates) - applied}
+    return metrics | {"updates": applied, "skipped_updates": len(updates) - applied}

@@ -9,7 +9,7 @@ import jaxrl_lm
 from jaxrl_lm import UserError, search
 from jaxrl_lm.api._evaluate import _mark_correct, _summarize
 from jaxrl_lm.training import RunFolder
-from jaxrl_lm.training._identity import describe_run
+from jaxrl_lm.training._workdir import describe_run
 from tests import tiny
 from tests.envs.games import Echo
 from tests.helpers import flags, records, trainer_for, vowels
@@ -183,7 +183,7 @@ def test_a_run_gives_its_environment(settings_for, llama, tmp_path):
     env = {"fn": "tests.envs.games:Echo", "padding": 3, "max_turns": 3}
     options = {"history": 1, "max_length": 64, "max_new_tokens": 5}
     settings = settings_for(data__path=None, **options) | {"env": env | {"problems": 8}}
-    RunFolder(tmp_path).write_record(describe_run(trainer_for("rloo", settings).plan))
+    RunFolder(tmp_path).write_record(describe_run(trainer_for("rloo", settings).setup))
     found = jaxrl_lm.evaluate(model=llama, run=tmp_path, limit=3, samples=2)
     assert found == jaxrl_lm.evaluate(None, llama, llama, env=env, limit=3, samples=2, **options)
 

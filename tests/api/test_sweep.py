@@ -7,7 +7,7 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm.cli import main
 from jaxrl_lm.training import Trainer
-from jaxrl_lm.training._commits import commits_after
+from jaxrl_lm.training._workdir import commits_after
 from tests import tiny
 from tests.helpers import flags, without_timing
 
@@ -43,14 +43,14 @@ def test_a_failed_run_does_not_stop_the_others(settings_for, tmp_path, one_devic
 
 
 def test_a_seed_that_fails_on_its_way_stays_in_the_comparison(settings_for, tmp_path, one_device, monkeypatch):
-    learn = Trainer.learn
+    learn = Trainer.train_on_batch
 
     def failing(self, state, fed):
-        if self.plan.config.seed == 1 and state.step == 1:
+        if self.setup.config.seed == 1 and state.step == 1:
             raise MemoryError
         return learn(self, state, fed)
 
-    monkeypatch.setattr(Trainer, "learn", failing)
+    monkeypatch.setattr(Trainer, "train_on_batch", failing)
     with pytest.raises(jaxrl_lm.UserError, match="dpo,seed=1: MemoryError"):
         jaxrl_lm.sweep("dpo", tmp_path, {"seed": [0, 1]}, settings_for())
     assert "\ndpo,train/loss,1,2," in (tmp_path / "comparison-table.csv").read_text()  # Step 1, of both runs.

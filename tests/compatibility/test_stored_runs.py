@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxrl_lm
-from jaxrl_lm.training._folder import FORMAT_VERSION
+from jaxrl_lm.training._workdir import FORMAT_VERSION
 from tests import tiny
 
 

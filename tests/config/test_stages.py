@@ -30,7 +30,7 @@ def test_a_chain_runs_in_the_order_of_its_numbers_and_the_raw_reward_is_logged(s
     trainer = trainer_for("reinforce", settings)
     state, values = trainer.step(trainer.first_state())
     assert (values["reward"], values["loss/probe"], values["loss"]) == (3, 64, 33)
-    drawn = [x.row.number - 1 for x in trainer.plan.data.draw(0)[0]]
+    drawn = [x.row.number - 1 for x in trainer.setup.data.draw(0)[0]]
     assert np.flatnonzero(state.memory[""]["visits"]).tolist() == sorted(drawn)
     assert values[f"state/visits/{drawn[0]}"] == 1
 

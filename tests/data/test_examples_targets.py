@@ -11,7 +11,7 @@ import jaxrl_lm
 from jaxrl_lm import UserError, losses
 from jaxrl_lm.config import resolve
 from jaxrl_lm.data import add_targets, read_table
-from jaxrl_lm.training import make_plan
+from jaxrl_lm.training import set_up
 
 
 def pair(prompt, first, second, **columns):
@@ -22,7 +22,7 @@ def pair(prompt, first, second, **columns):
 def data_of(settings_for, one_device):
     def build(rows, **changes):
         config = resolve(jaxrl_lm.get_config("reward_augmented_dpo"), settings_for(data__path=rows, **changes))
-        return make_plan(config, datetime.date.today()).data
+        return set_up(config, datetime.date.today()).data
 
     return build
 

@@ -9,7 +9,7 @@ from jaxrl_lm import UserError, inspect
 from jaxrl_lm.data import encode, read_table
 from jaxrl_lm.models import Tokenizer
 from jaxrl_lm.runtime import trajectory_arrays
-from jaxrl_lm.training._rows import data_rewards
+from jaxrl_lm.training._dataset import data_rewards
 from tests import tiny
 from tests.helpers import trainer_for
 
@@ -127,4 +127,4 @@ def test_tied_and_identical_episodes_can_be_kept(settings_for, one_device, drop_
     cases = [("xy", [[0], [1]]), ("xy", [[0], [0]]), ("xx", [[0], [0]])]
     rows = [{"prompt": "a", "responses": list(texts), "turn_rewards": rewards} for texts, rewards in cases]
     settings = settings_for(data__path=rows, group_size=2, data__drop_ties=drop_ties)
-    assert len(trainer_for("sft", settings).plan.data.train) == kept
+    assert len(trainer_for("sft", settings).setup.data.train) == kept

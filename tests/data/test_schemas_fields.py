@@ -16,7 +16,7 @@ import jaxrl_lm
 from jaxrl_lm import UserError, inspect
 from jaxrl_lm.config import resolve
 from jaxrl_lm.data import read_table
-from jaxrl_lm.training import make_plan
+from jaxrl_lm.training import set_up
 from tests import tiny
 from tests.helpers import roll_out
 
@@ -33,7 +33,7 @@ def user(text):
 def plan_of(settings_for, one_device):
     def build(recipe, rows, **changes):
         config = resolve(jaxrl_lm.get_config(recipe), settings_for(data__path=rows, **changes))
-        return make_plan(config, datetime.date.today())
+        return set_up(config, datetime.date.today())
 
     return build
 
@@ -197,15 +197,15 @@ def test_a_field_that_a_finished_prompt_lacks_is_refused_unless_a_reward_can_tak
     ],
 )
 def test_questions_go_through_the_chat_template_by_default(plan_of, row, chat, resolved, text, stream):
-    plan = plan_of("sft", [row], data__chat=chat, data__stream=stream, eval__path=[PAIR])
-    assert plan.config.data.chat is resolved
-    assert plan.data.train[0].group.prompt == plan.policy.tokenizer.encode_prompt(text)
-    assert plan.data.held_out[0].row.prompt == ([user("Q")] if resolved else "Q")
+    setup = plan_of("sft", [row], data__chat=chat, data__stream=stream, eval__path=[PAIR])
+    assert setup.config.data.chat is resolved
+    assert setup.data.train[0].group.prompt == setup.policy.tokenizer.encode_prompt(text)
+    assert setup.data.held_out[0].row.prompt == ([user("Q")] if resolved else "Q")
 
 
 def test_without_a_template_questions_stay_text_and_a_system_column_is_refused(plan_of, base_model):
-    plan = plan_of("sft", [QUESTION], model__path=str(base_model))
-    assert (plan.config.data.chat, plan.data.train[0].row.prompt) == (False, "Q")
+    setup = plan_of("sft", [QUESTION], model__path=str(base_model))
+    assert (setup.config.data.chat, setup.data.train[0].row.prompt) == (False, "Q")
     with pytest.raises(UserError, match="row 2: 'system' reaches the model through a chat template"):
         plan_of("sft", [PAIR, PAIR | {"system": "S"}], model__path=str(base_model))
 
@@ -268,8 +268,8 @@ def test_a_margin_written_as_text_counts(settings_for, one_device, tmp_path):
 
 def test_a_column_that_a_loss_takes_is_found_in_any_letter_case(plan_of, tmp_path):
     (tmp_path / "a.csv").write_text("Prompt,Chosen,Rejected,Margin\nQ,a,b,5\nR,a,b,0.5\n")
-    plan = plan_of("reward_model", str(tmp_path / "a.csv"))
-    assert roll_out(plan, plan.data.train).arrays["data_margin"][:2].tolist() == [5, 0.5]
+    setup = plan_of("reward_model", str(tmp_path / "a.csv"))
+    assert roll_out(setup, setup.data.train).arrays["data_margin"][:2].tolist() == [5, 0.5]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 import jaxrl_lm
-from jaxrl_lm.training._batches import pack_minibatches
 from tests import tiny
 from tests.helpers import SMOLLM2, trainer_for
 
@@ -76,7 +75,7 @@ def test_training_accounts_for_every_row(name, recipe, whole, settings_for, one_
     # Its tokens are bytes, and a conversation that does not fit is dropped.
     model = tiny.write_model(tmp_path / "model", "llama", max_position_embeddings=512)
     settings = settings_for(data__path=path, model__path=str(model))
-    data = trainer_for(recipe, settings).plan.data
+    data = trainer_for(recipe, settings).setup.data
     kept, truncated = {x.row.number for x in data.train}, {x.row.number for x in data.train if x.truncated}
     assert f"{len(raw)} rows read, {len(kept)} kept, {len(raw) - len(kept)} dropped" in data.summary
     assert sum(int(x.split()[0]) for x in data.summary.splitlines() if " dropped: " in x) == len(raw) - len(kept)
@@ -97,9 +96,9 @@ def test_training_accounts_for_every_row(name, recipe, whole, settings_for, one_
 @pytest.mark.parametrize(("batch_size", "least"), [(8, 0.75), (32, 0.9), (256, 0.9)])
 def test_rows_of_hh_are_well_filled(batch_size, least, one_device):
     path = Path(os.environ["JAXRL_LM_TEST_DATA"], "hh_helpful_base_test.jsonl")
-    plan = trainer_for("dpo", {"model.path": SMOLLM2, "data.path": str(path), "batch_size": batch_size}).plan
-    starts, shape = range(0, len(plan.data.train) - batch_size, batch_size), plan.rollouts.programs.shape
-    steps = [pack_minibatches(plan, [x.group for x in plan.data.draw(i)[0]], shape)[0] for i in starts]
+    setup = trainer_for("dpo", {"model.path": SMOLLM2, "data.path": str(path), "batch_size": batch_size}).setup
+    starts, shape = range(0, len(setup.data.train) - batch_size, batch_size), setup.rollouts.spec.shape
+    steps = [setup.pack([x.group for x in setup.data.draw(i)[0]], shape)[0] for i in starts]
     fill = sum(x.tokens for x in steps) / sum(bucket.tokens for x in steps for bucket in x.buckets)
-    print(batch_size, plan.buckets, fill)
+    print(batch_size, setup.buckets, fill)
     assert fill > least

@@ -14,7 +14,7 @@ from jaxrl_lm import UserError
 from jaxrl_lm.api import inspected_rows
 from jaxrl_lm.config import resolve
 from jaxrl_lm.data import _table, read_table
-from jaxrl_lm.training import make_plan
+from jaxrl_lm.training import set_up
 from tests import tiny
 from tests.data.test_schemas import CASES
 from tests.data.test_sources import PAIRS, WRITERS, save
@@ -29,7 +29,7 @@ ROWS = [*tiny.PAIRS[:3], LONG, tiny.PAIRS[0] | {"rejected": "red"}, SAME_WHEN_CU
 def plan_of(settings_for, one_device):
     def build(recipe="dpo", **changes):
         settings = settings_for(**{"data__path": ROWS, "max_length": 32, "data__stream": True, **changes})
-        return make_plan(resolve(jaxrl_lm.get_config(recipe), settings), datetime.date.today())
+        return set_up(resolve(jaxrl_lm.get_config(recipe), settings), datetime.date.today())
 
     return build
 
@@ -108,7 +108,7 @@ def test_shapes_hold_any_row_and_the_same_prompts_are_held_out(plan_of):
     rows = [row | {"prompt": str(i)} for i, row in enumerate(tiny.PAIRS * 100)]
     rows[401] = {"prompt": "", "chosen": "a" * 99, "rejected": "b"}
     held, streamed = (plan_of(data__path=rows, eval__holdout=7, data__stream=x) for x in (False, True))
-    assert streamed.rollouts.programs.shape == held.rollouts.programs.shape == (4, 2, 31)
+    assert streamed.rollouts.spec.shape == held.rollouts.spec.shape == (4, 2, 31)
     assert streamed.buckets.largest[-1].length >= 32
     assert streamed.data.held_out == held.data.held_out and len(streamed.data.train) == 793
     assert [x.group for x in streamed.data.draw(900)[0]] == [x.group for x in held.data.draw(900)[0]]
@@ -116,19 +116,19 @@ def test_shapes_hold_any_row_and_the_same_prompts_are_held_out(plan_of):
 
 def test_a_stream_has_mismatched_responses_and_rewards(plan_of):
     rows = [{"prompt": p, "completion": c, "label": True} for p, c in ("ax", "ay", "by", "cz")]
-    plan = plan_of("kto", data__path=rows)
-    others = [group.trajectories[1].tokens for group in roll_out(plan, plan.data.train[:]).groups]
-    assert [plan.policy.tokenizer.decode(x, [tiny.EOS]) for x in others] == list("zzxy")
+    setup = plan_of("kto", data__path=rows)
+    others = [group.trajectories[1].tokens for group in roll_out(setup, setup.data.train[:]).groups]
+    assert [setup.policy.tokenizer.decode(x, [tiny.EOS]) for x in others] == list("zzxy")
     with pytest.raises(UserError, match="different prompts"):
         plan_of("kto", data__path=rows[:2])
     rows = [{"prompt": "a", "completion": text, "turn_rewards": [len(text)]} for text in ("x" * 40, "yz")]
-    plan = plan_of("tbrm", source="data", group_size=1, data__path=rows)
-    arrays = roll_out(plan, plan.data.train[:]).arrays
+    setup = plan_of("tbrm", source="data", group_size=1, data__path=rows)
+    arrays = roll_out(setup, setup.data.train[:]).arrays
     assert arrays["reward"][:2, 0, :3].tolist() == [[0, 0, 2], [0, 0, 0]] and arrays["mask"].sum() == 3
     assert arrays["prompt_id"].tolist() == [1, -1, -1, -1], "the row that was dropped has no group"
-    plan = plan_of("tbrm", source="data", group_size=1, data__path=rows, reward__fn="tests.helpers:vowels")
-    assert roll_out(plan, plan.data.train[:]).arrays["reward"].sum((1, 2)) == pytest.approx([0.02, 0, 0, 0])
-    assert not roll_out(plan, plan.data.train[:1]).arrays["mask"].any()
+    setup = plan_of("tbrm", source="data", group_size=1, data__path=rows, reward__fn="tests.helpers:vowels")
+    assert roll_out(setup, setup.data.train[:]).arrays["reward"].sum((1, 2)) == pytest.approx([0.02, 0, 0, 0])
+    assert not roll_out(setup, setup.data.train[:1]).arrays["mask"].any()
 
 
 def test_a_file_is_read_once_and_any_edit_changes_its_fingerprint(plan_of, tmp_path):
@@ -157,18 +157,6 @@ def test_a_streamed_run_resumes_exactly_and_reports_its_total(settings_for, tmp_
     capsys.readouterr()
     assert train("resumed", 6) == whole and sum(x["dropped_rows"] for x in whole[:3]) == 1
     assert "In all 6 steps, 2 drawn rows were dropped and 2 truncated" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_a_run_from_before_streaming_resumes_on_a_large_file(settings_for, tmp_path, one_device, monkeypatch):
-    settings = settings_for(data__path=tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.PAIRS), steps=1)
-    jaxrl_lm.train("dpo", tmp_path / "run", settings)
-    monkeypatch.setattr(_table, "STREAM_ROWS", 2)
-    record = json.loads((stored := tmp_path / "run/config.json").read_text())
-    del record["config"]["data"]["stream"]
-    stored.write_text(json.dumps(record))
-    for _ in range(2):  # The first resume rewrites the record.
-        assert len(jaxrl_lm.train("dpo", tmp_path / "run", settings).metrics) == 1
 
 
 # A process inherits its parent's peak memory, so a small one stands between pytest and the command.

@@ -11,9 +11,8 @@ from jaxrl_lm import UserError, advantages
 from jaxrl_lm.config import REQUIRED
 from jaxrl_lm.recipes import _recipes
 from jaxrl_lm.training import complete_steps
-from jaxrl_lm.training._environments import bind_environment
-from jaxrl_lm.training._folder import FORMAT_VERSION
-from jaxrl_lm.training._identity import describe_run, differences
+from jaxrl_lm.training._programs import bind_environment
+from jaxrl_lm.training._workdir import FORMAT_VERSION, describe_run, differences
 from tests import tiny
 from tests.envs.games import Echo, scripted
 from tests.envs.test_play import STOPS
@@ -32,7 +31,7 @@ def settings(settings_for):
 
 def first_rollout(trainer, step=0, state=None):
     state = state or trainer.first_state()
-    return roll_out(trainer.plan, trainer.plan.data.draw(0)[0], state.params, step)
+    return roll_out(trainer.setup, trainer.setup.data.draw(0)[0], state.params, step)
 
 
 @pytest.mark.parametrize("history", [None, pytest.param(1, marks=pytest.mark.slow)])
@@ -43,7 +42,7 @@ def test_the_trainer_scores_what_the_sampler_drew(settings, history):
     arrays = rollout.arrays
     logp = trainer.learners[""].read(state.params, pack_groups(trainer, rollout.groups), ["logp"], 0)["logp"]
     np.testing.assert_allclose(logp, arrays["sampler_logp"], atol=1e-5)
-    decode = functools.partial(trainer.plan.policy.tokenizer.decode, stop_ids=STOPS)
+    decode = functools.partial(trainer.setup.policy.tokenizer.decode, stop_ids=STOPS)
     for b, group in enumerate(rollout.groups):
         for g, episode in enumerate(group.trajectories):
             turns, expected = np.array([x for x in episode.turns if x >= 0]), np.zeros(12)
@@ -85,7 +84,7 @@ def test_seeds_and_options(settings):
     first, again, later = (resets(lambda step=step: first_rollout(trainer, step, state)) for step in (0, 0, 1))
     assert first == again and first[0] == first[1] and first[0][0] != later[0][0] >= 2**30
     assert first[2:] == later[2:] == [(7, {"level": 2, "seed": 7, "held_out": False})] * 2
-    held_out = resets(lambda: trainer.plan.rollouts.evaluate(state.params, jax.random.key(5), 0, {}, {}, lambda: None))
+    held_out = resets(lambda: trainer.setup.rollouts.create_eval_batch(state, jax.random.key(5), lambda: None))
     assert held_out[0] == (0, {"level": 1, "held_out": True})
 
 
@@ -182,15 +181,15 @@ def double(x: int):
 def test_tools_come_from_the_config_and_are_part_of_the_run(settings, tmp_path):
     (path := tmp_path / "tools.py").write_text(TOOL)
     given = settings(env__fn="jaxrl_lm.envs:Tools", env__tools=f"{path}:double,jaxrl_lm.envs:calculator")
-    plan = trainer_for("reinforce", given).plan
+    setup = trainer_for("reinforce", given).setup
     calls = '[{"name": "double", "arguments": {"x": 4}}, {"name": "calculator", "arguments": {"expression": "2+5"}}]'
-    env, stored = bind_environment(plan.config.env)(), describe_run(plan) | {"format_version": FORMAT_VERSION}
+    env, stored = bind_environment(setup.config.env)(), describe_run(setup) | {"format_version": FORMAT_VERSION}
     env.reset(seed=0, options={"prompt": "Hi"})
     assert [x["content"] for x in env.step(calls)[0]] == ["8", "7"]
-    assert not differences(stored, plan)
+    assert not differences(stored, setup)
     path.write_text(TOOL.replace("2 * x", "3 * x"))
-    assert "the code of env.tools[0] has changed" in differences(stored, plan)[0]
-    other = trainer_for("reinforce", settings(env__fn=lambda grade: Echo(), env__grade=len)).plan
+    assert "the code of env.tools[0] has changed" in differences(stored, setup)[0]
+    other = trainer_for("reinforce", settings(env__fn=lambda grade: Echo(), env__grade=len)).setup
     assert describe_run(other)["config"]["env"]["grade"] == "builtins:len"
 
 
@@ -216,7 +215,7 @@ def test_every_online_recipe_draws_from_an_environment(settings, critic, recipe)
     given |= settings(eval__holdout=None, steps=100, minibatches=1, group_size=min(own.get("group_size", 1), 2))
     trainer = trainer_for(recipe, given)
     state = trainer.first_state()
-    rollout, blank = first_rollout(trainer, state=state), trainer.plan.rollouts.programs.blank()
+    rollout, blank = first_rollout(trainer, state=state), trainer.setup.rollouts.spec.filler()
     shapes = {name: x.shape for name, x in rollout.arrays.items() if name != "prompt_id"}
     assert shapes == {name: x.shape for name, x in blank.items()}
     assert rollout.arrays["turn"].max() > 0 < rollout.arrays["reward"].sum()
@@ -260,7 +259,7 @@ def test_the_bootstrap_value_is_read_after_an_observation_that_overflows(setting
     trainer = trainer_for("ppo", settings(env__fn=env, stages__returns__bootstrap=True))
     rollout = first_rollout(trainer)
     for episode in (x for group in rollout.groups for x in group.trajectories):
-        text = "".join(trainer.plan.policy.tokenizer.pieces(episode.next_state))
+        text = "".join(trainer.setup.policy.tokenizer.pieces(episode.next_state))
         assert text.startswith("Go") and text.endswith("3" * 40) and len(episode.next_state) <= 60
     assert pack_groups(trainer, rollout.groups)[0].actions
 
@@ -286,12 +285,12 @@ def test_every_turn_weighs_the_same_however_long_its_episode(settings):
     assert {x["branch_turn"][0] for x in drawn} == {0} and len({x["branch_turn"][1] for x in drawn}) > 3
     # A turn of the short game is drawn for certain, and one of the long game one time in six.
     np.testing.assert_allclose([x["branch_weight"] * [1, 1 / 6] for x in drawn], 1 / 6, rtol=1e-6)
-    assert "branch_weight" in trainer.plan.method.losses[0].inputs
+    assert "branch_weight" in trainer.setup.method.losses[0].inputs
 
 
 def test_archer_warms_its_critic_up_and_poad_rewards_entropy(settings):
-    assert trainer_for("archer", settings(steps=21)).plan.optimizers["policy"].first_update == 20
-    weight, loss = trainer_for("poad", settings()).plan.method.terms["entropy"]
+    assert trainer_for("archer", settings(steps=21)).setup.optimizers["policy"].first_update == 20
+    weight, loss = trainer_for("poad", settings()).setup.method.terms["entropy"]
     entropy, mask = np.float32([[[1, 3, 9]]]), np.array([[[True, True, False]]])
     assert weight * loss({"entropy": entropy, "mask": mask, "step": 0}) == pytest.approx(-0.02)
 

@@ -19,8 +19,8 @@ from jaxrl_lm.rollouts import (
     to_bytes,
 )
 from jaxrl_lm.rollouts._episode import Score
-from jaxrl_lm.training import _padded
-from jaxrl_lm.training._padded import Padded, join_hosts
+from jaxrl_lm.training import _rollouts
+from jaxrl_lm.training._rollouts import StreamBatch, all_gather_batch
 from tests.hosts.threads import on_threads
 
 CODEC = RoleTokenizer("policy", None, (2,), 50, "policy", True)
@@ -73,10 +73,10 @@ def test_the_joined_batch_is_that_of_all_groups(seed, monkeypatch):
 
     def pad(own):
         arrays = pad_to_layout(own, layout._replace(shape=(len(own), *shape[1:])))
-        return join_hosts(lambda: Padded.of(own, arrays), pad_to_layout([], layout._replace(shape=shape)))
+        return all_gather_batch(lambda: StreamBatch.of(own, arrays), pad_to_layout([], layout._replace(shape=shape)))
 
-    monkeypatch.setattr(_padded, "gather", lambda fn: list(map(decode, hosts.exchange(encode(fn())))))
-    expected = Padded.of(groups, to_arrays(groups, shape))
+    monkeypatch.setattr(_rollouts, "gather", lambda fn: list(map(decode, hosts.exchange(encode(fn())))))
+    expected = StreamBatch.of(groups, to_arrays(groups, shape))
     for batch in on_threads(monkeypatch, pad, shares)[0]:
         assert (batch.groups, batch.rows, batch.origins) == (expected.groups, expected.rows, expected.origins)
         assert batch.arrays.keys() == expected.arrays.keys()

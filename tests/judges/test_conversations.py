@@ -9,7 +9,7 @@ from jaxrl_lm.config import resolve
 from jaxrl_lm.judges import encode_comparison
 from jaxrl_lm.judges._models import plain_texts
 from jaxrl_lm.models import Tokenizer
-from jaxrl_lm.training import make_plan
+from jaxrl_lm.training import set_up
 from tests import tiny
 from tests.helpers import single_device
 from tests.judges.bench import write_classifier
@@ -33,7 +33,7 @@ def test_a_reward_model_scores_the_tokens_that_it_is_trained_on(tmp_path, settin
     tokenizer, weights = Tokenizer(folder), tiny.read_weights(folder)
     rows = [*ROWS, ROWS[1] | {"prompt": chat("a" * 120)}]
     settings = settings_for(model__path=str(folder), data__path=rows, max_length=tiny.CONTEXT)
-    data = make_plan(resolve(jaxrl_lm.get_config("reward_model"), settings), datetime.date.today()).data
+    data = set_up(resolve(jaxrl_lm.get_config("reward_model"), settings), datetime.date.today()).data
     trained = [[*x.group.prompt, *x.group.trajectories[0].tokens] for x in data.train]
     assert ["".join(tokenizer.pieces(ids)) for ids in trained] == CHOSEN
     assert "1 dropped: the last turn of the prompt is too long" in data.summary

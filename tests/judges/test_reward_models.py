@@ -28,8 +28,8 @@ def test_a_reward_model_is_saved_as_the_reward_of_another_run(tmp_path, settings
         for side in ("chosen", "rejected"):
             scores = classifier([x["prompt"] for x in rows], [x[side] for x in rows])
             assert np.mean(scores) == pytest.approx(after[f"{side}_reward"], abs=1e-5)
-    plan = trainer_for("online_dpo", settings_for(reward__model=str(folder))).plan
-    assert plan.config.reward.output == "logit"
+    setup = trainer_for("online_dpo", settings_for(reward__model=str(folder))).setup
+    assert setup.config.reward.output == "logit"
     further = trainer_for("reward_model", settings | {"model.path": str(folder)}).first_state()
     np.testing.assert_array_equal(
         further.params["policy"]["heads"]["value"]["weight"], run.model.params["heads"]["value"]["weight"]
@@ -45,7 +45,7 @@ def test_long_rows_are_cut_alike_and_counted(tmp_path, settings_for, one_device,
     path = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
     for recipe in ("reward_model", "preference_model"):
         trainer = trainer_for(recipe, settings_for(data__path=path, data__stream=stream, max_length=120))
-        data = trainer.plan.data
+        data = trainer.setup.data
         assert pack_groups(trainer, [x.group for x in data.train])[0].tokens
         assert [x.truncated for x in data.train] == [True, True]
         for group in (x.group for x in data.train):
@@ -71,7 +71,9 @@ def test_a_classifier_is_no_policy_and_no_reference_but_can_be_the_critic(tmp_pa
     for key in ("model.path", "roles.ref.path"):
         with pytest.raises(UserError, match="is a classifier, which predicts no tokens"):
             trainer_for("dpo", settings_for() | {key: folder}).first_state()
-    critic = trainer_for("ppo", settings_for(roles__critic__path=folder, reward__fn=vowels)).plan.roles["critic"].load()
+    critic = (
+        trainer_for("ppo", settings_for(roles__critic__path=folder, reward__fn=vowels)).setup.roles["critic"].load()
+    )
     np.testing.assert_array_equal(critic["heads"]["value"]["weight"], tiny.read_weights(folder)["score.weight"][0])
 
 
@@ -100,9 +102,9 @@ def test_a_preference_model_learns_both_orders_and_keeps_its_rubric(tmp_path, se
     first, second = zip(*pairs, *(x[::-1] for x in pairs), strict=True)
     wins = np.reshape(PairwiseJudge(tmp_path / "model")(["?"] * 6, first, second), (2, 3))
     assert -np.log([wins[0], 1 - wins[1]]).mean() == pytest.approx(last["loss"], abs=1e-5)
-    plan = trainer_for("inpo", settings_for(reward__model=str(tmp_path / "model"))).plan
-    assert "preference" in plan.rollouts.programs.blank()
-    assert "preference" not in plan.method.stages
+    setup = trainer_for("inpo", settings_for(reward__model=str(tmp_path / "model"))).setup
+    assert "preference" in setup.rollouts.spec.filler()
+    assert "preference" not in setup.method.stages
 
 
 @pytest.mark.verify

@@ -43,9 +43,9 @@ def test_terms_and_answers_are_logged_and_recorded(tmp_path, settings_for, one_d
 
 @pytest.mark.parametrize("recipe", ["online_dpo", "dno", "inpo", "sppo", "xpo", "nash_md", "win_rate_self_play"])
 def test_no_stage_overwrites_a_pairwise_judge(settings_for, one_device, recipe):
-    plan = trainer_for(recipe, settings_for(reward__pairwise=longer)).plan
-    assert "preference" in plan.rollouts.programs.blank()
-    assert "preference" not in plan.method.stages
+    setup = trainer_for(recipe, settings_for(reward__pairwise=longer)).setup
+    assert "preference" in setup.rollouts.spec.filler()
+    assert "preference" not in setup.method.stages
 
 
 @pytest.mark.parametrize(
@@ -66,10 +66,10 @@ def test_spans_score_the_responses_of_the_data_in_their_places(settings_for, one
     def spans(completions):
         return [None if x == " you" else [(0, 1, 2.0)] for x in completions]
 
-    plan = trainer_for(
+    setup = trainer_for(
         "tbrm", settings_for(source="data", group_size=None, data__path=tiny.SCORED[:1], reward__spans=spans)
-    ).plan
-    arrays = roll_out(plan, plan.data.train).arrays
+    ).setup
+    arrays = roll_out(setup, setup.data.train).arrays
     np.testing.assert_array_equal(arrays["mask"][0].any(-1), [True, False, True])
     np.testing.assert_array_equal(arrays["reward"][0, :, :2], [[2, 0], [0, 0], [2, 0]])
 
@@ -87,9 +87,9 @@ def test_extras_stay_with_their_episodes(settings_for, one_device, recipe):
     trainer = trainer_for(recipe, settings_for(data__path=PROMPTS[:2], batch_size=2, reward__fn=logs_ids))
     state = trainer.first_state()
     for step in range(2):
-        drawn = trainer.draw(state)
-        state = dataclasses.replace(state, step=step + 1, program_state=drawn.state)
-        episodes = [x for group in drawn.batches[""].episodes for x in group if x.token_ids]
+        drawn = trainer.create_train_batch(state)
+        state = dataclasses.replace(state, step=step + 1, program_state=drawn.program_state)
+        episodes = [x for group in drawn.streams[""].episodes for x in group if x.token_ids]
         assert episodes and [x.extras for x in episodes] == [{"ids": str(x.token_ids)} for x in episodes]
     assert recipe != "repo" or drawn.counts["replayed"] > 0
 
@@ -110,4 +110,4 @@ def test_a_label_that_cannot_be_read_is_refused_by_its_row(llama, settings_for, 
 def test_a_row_without_a_label_is_left_to_the_other_terms(settings_for, one_device):
     rows = [{"prompt": "a", "answer": 1}, {"prompt": "b", "answer": None}]
     terms = {"reward.terms.a.fn": "jaxrl_lm.answers:correct_number", "reward.terms.b.fn": vowels}
-    assert len(trainer_for("grpo", settings_for(data__path=rows) | terms).plan.data.train) == 2
+    assert len(trainer_for("grpo", settings_for(data__path=rows) | terms).setup.data.train) == 2

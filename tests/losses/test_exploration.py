@@ -9,7 +9,7 @@ from jax.lax import stop_gradient
 from numpy.testing import assert_allclose
 
 from jaxrl_lm import exact, losses, rewards
-from jaxrl_lm.training._roles import Role, follow
+from jaxrl_lm.training._roles import Role, update_followers
 from tests import oracle
 from tests.losses.test_identities import MASK, REF, both
 from tests.losses.test_preferences import assert_same
@@ -161,6 +161,6 @@ def test_accelerated_rounds_follow_the_closed_form(alpha):
 
     params = {name: {"w": jnp.array(REFERENCE)} for name in roles}
     for n in (1, 2, 3):
-        params = follow(roles, params | {"policy": {"w": solve_round(params["previous"]["w"])}}, n)
+        params = update_followers(roles, params | {"policy": {"w": solve_round(params["previous"]["w"])}}, n)
         scale = n / (1 - alpha) - alpha * (1 - alpha**n) / (1 - alpha) ** 2
         assert_allclose(log_softmax(params["policy"]["w"]), log_softmax(REFERENCE + scale * total / BETA), atol=1e-8)

@@ -10,7 +10,7 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm import UserError, advantages, losses, mdp, metrics
 from jaxrl_lm.config import resolve
-from jaxrl_lm.training import settle_streams
+from jaxrl_lm.training import streams_for_run
 from tests import oracle, tiny
 from tests.policy_batches import apply, close, random_batch
 
@@ -23,7 +23,7 @@ MASKED = {"stages.advantage_1.fn": advantages.sampler_mask}
 
 def method_of(recipe, changes=None, max_lag=2):
     settings = {"model.path": "model", "data.path": "rows.jsonl", "rollout.max_lag": max_lag} | (changes or {})
-    return settle_streams(resolve(jaxrl_lm.get_config(recipe), settings, jaxrl_lm.get_config)).default
+    return streams_for_run(resolve(jaxrl_lm.get_config(recipe), settings, jaxrl_lm.get_config)).default
 
 
 def gradient(method, arrays):

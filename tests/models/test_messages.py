@@ -15,7 +15,7 @@ from jaxrl_lm.config import parse_value, resolve
 from jaxrl_lm.data import RowEncoder, StreamedExamples, add_targets, encode, prompt_to_sample, read_table
 from jaxrl_lm.envs._tools import find_calls
 from jaxrl_lm.models import Tokenizer, encode_within, message_text, normalize_messages
-from jaxrl_lm.training import make_plan
+from jaxrl_lm.training import set_up
 from tests import tiny
 from tests.helpers import single_device, vowels
 from tests.models.test_chat import SYSTEM, chat
@@ -320,8 +320,8 @@ def test_a_config_sets_variables_of_the_template(tmp_path, settings_for, one_dev
     folder = tiny.write_tokenizer(tiny.write_model(tmp_path / "model", "llama"), template=PLAIN)
     name = "data.chat_template_kwargs.enable_thinking"
     settings = settings_for(model__path=str(folder), data__path=[{"prompt": chat("a")}]) | {"reward.fn": vowels}
-    plan = make_plan(resolve(jaxrl_lm.get_config("grpo"), settings | {name: parse_value(name, "false")}), date.today())
-    assert marked(plan.policy.tokenizer, plan.data.train[0].group) == "[user]a<|end|>[assistant](brief)"
+    setup = set_up(resolve(jaxrl_lm.get_config("grpo"), settings | {name: parse_value(name, "false")}), date.today())
+    assert marked(setup.policy.tokenizer, setup.data.train[0].group) == "[user]a<|end|>[assistant](brief)"
 
 
 def test_calls_and_results_may_be_parts_of_the_content(tokenizer_of):

@@ -40,12 +40,12 @@ MARGINS = [x | {"margin": i / 4} for i, x in enumerate(tiny.PAIRS)]
 def test_the_reward_trainer(tmp_path, settings_for, one_device, rows, pad, centering):
     folder = set_pad(write_classifier(tmp_path / "model", "Sequence", 1), pad)
     trainer = trainer_for("reward_model", settings_for(model__path=str(folder), data__path=rows, batch_size=len(rows)))
-    plan, params = trainer.plan, trainer.first_state().params["policy"]
-    rollout = roll_out(plan, plan.data.train)
+    setup, params = trainer.setup, trainer.first_state().params["policy"]
+    rollout = roll_out(setup, setup.data.train)
     arrays, batches = rollout.arrays, pack_groups(trainer, rollout.groups)[0].microbatches
 
     def loss(params):
-        value = sum(plan.policy.readouts(params, x, ["value_after"])["value_after"] for x in batches)
+        value = sum(setup.policy.readouts(params, x, ["value_after"])["value_after"] for x in batches)
         return losses.reward_model(value, arrays["mask"], arrays.get("data_margin"), centering=centering)
 
     value, slope = jax.jit(jax.value_and_grad(loss))(params)

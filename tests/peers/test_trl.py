@@ -118,8 +118,8 @@ def test_the_kto_trainer(pair, settings_for, one_device, name):
     weights = {"desirable_weight": 1.5, "undesirable_weight": 0.75}
     theirs = pair.trainer(trl.KTOTrainer, trl.KTOConfig, LABELLED, loss_type=name, **weights)
     rows = theirs.train_dataset.select_columns(list(LABELLED[0])).to_list()  # It has shuffled them.
-    plan = trainer_for(name, settings_for(data__path=rows, batch_size=len(rows))).plan
-    rollout = roll_out(plan, plan.data.train)
+    setup = trainer_for(name, settings_for(data__path=rows, batch_size=len(rows))).setup
+    rollout = roll_out(setup, setup.data.train)
     batch = pair.model.pack(
         [x.prompt for x in rollout.groups], [[e.tokens for e in x.trajectories] for x in rollout.groups]
     )

@@ -11,8 +11,7 @@ from jaxrl_lm.accelerators import parse_tpu
 from jaxrl_lm.config import parse_value
 from jaxrl_lm.planning import PlannedRun, _compiler, resolve_without_data
 from jaxrl_lm.runtime import bytes_per_device, row_shards
-from jaxrl_lm.training._advice import state_bytes
-from jaxrl_lm.training._fitting import Needs
+from jaxrl_lm.training._memory import MemoryEstimate, state_bytes
 from tests.planning.simulation import simulate
 
 
@@ -23,11 +22,11 @@ def _main(recipe, name, settings):
     devices, limit = _compiler.describe_machine(tpu, 1)
     run = PlannedRun(config := resolve_without_data(jaxrl_lm.get_config(recipe), overrides), devices, limit)
     texts = {x.name: x.jitted.trace(*x.arguments).lower(lowering_platforms=("tpu",)).as_text() for x in run.calls()}
-    plan, engines = run.plan, [x.layout.bytes for x in run.engines]
+    setup, engines = run.setup, [x.layout.bytes for x in run.engines]
     tokens = run.step.bucket.tokens // row_shards(run.mesh)
     sizes = {
         "state_gib": state_bytes(run.trainer),
-        "training_gib": Needs(config, plan.streams, run.mesh).training(tokens),
+        "training_gib": MemoryEstimate(config, setup.streams, run.mesh).training(tokens),
         "sampling_gib": bytes_per_device(run.resident) + sum(engines),
         "limit_gib": limit,
     }

@@ -8,7 +8,7 @@ from jaxrl_lm import planning
 from jaxrl_lm.api import _loading
 from jaxrl_lm.planning import _compiler
 from jaxrl_lm.runtime import _attention, choose_kernel
-from jaxrl_lm.training import _plan
+from jaxrl_lm.training import _setup
 
 HBM_GIB = {"v5e": 15.75, "v6e": 31.2, "v5p": 95.7}  # As libtpu reports them.
 
@@ -27,7 +27,7 @@ def simulate(monkeypatch, hbm_gib=None, kernels_of="other"):
 
     for module in (planning, _compiler):
         monkeypatch.setattr(module, "describe_machine", describe)
-    for module in (_plan, _loading) if hbm_gib else ():
+    for module in (_setup, _loading) if hbm_gib else ():
         monkeypatch.setattr(module, "device_memory", lambda: int(hbm_gib * 2**30))
     monkeypatch.setattr(_compiler, "peak_bytes", peak_on_a_cpu)
     monkeypatch.setattr(_attention, "choose_kernel", lambda _, *rest: choose_kernel(kernels_of, *rest))

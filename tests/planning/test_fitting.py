@@ -12,8 +12,8 @@ from jaxrl_lm.cli import main
 from jaxrl_lm.planning import PlannedRun, resolve_without_data
 from jaxrl_lm.runtime import GIB, describe_model, usable_memory
 from jaxrl_lm.sampling import Engine
-from jaxrl_lm.training import Trainer, choose_fit, settle_streams
-from jaxrl_lm.training._identity import describe_run
+from jaxrl_lm.training import Trainer, choose_fit, streams_for_run
+from jaxrl_lm.training._workdir import describe_run
 from tests import tiny
 from tests.helpers import flags, trainer_for, vowels
 from tests.planning.simulation import simulate
@@ -25,7 +25,7 @@ def fit_of(folder, gib, stored=None, **changes):
     settings = model_in(folder, LLAMA_8B) | {"batch_size": 8, "model.remat": True, "max_length": 4096}
     settings |= {key.replace("__", "."): x for key, x in changes.items()}
     config = resolve_without_data(jaxrl_lm.get_config("dpo"), settings)
-    return choose_fit(config, settle_streams(config), jax.devices(), int(gib * GIB), stored=stored), config
+    return choose_fit(config, streams_for_run(config), jax.devices(), int(gib * GIB), stored=stored), config
 
 
 def sizes(fit):
@@ -60,12 +60,12 @@ def test_cards_that_differ_by_a_few_megabytes_count_alike():
 
 def test_a_resumed_run_keeps_its_choices_on_the_same_devices(settings_for, tmp_path, monkeypatch, forget_programs):
     simulate(monkeypatch, hbm_gib=1)
-    stored = json.loads(json.dumps(describe_run(trainer_for("dpo", settings_for(mesh__tensor=2)).plan)))
+    stored = json.loads(json.dumps(describe_run(trainer_for("dpo", settings_for(mesh__tensor=2)).setup)))
     stored["fit"]["tokens"] = 777  # As if another release had chosen.
 
     def resumed(gib, record=stored, **changes):
         config = resolve_without_data(jaxrl_lm.get_config("dpo"), settings_for(**changes))
-        return choose_fit(config, settle_streams(config), jax.devices(), int(gib * GIB), stored=record)
+        return choose_fit(config, streams_for_run(config), jax.devices(), int(gib * GIB), stored=record)
 
     assert sizes(resumed(2)) == (1, 4, 2) and resumed(2).sizes() == stored["fit"]
     assert resumed(0.5).tokens != 777 and resumed(1, mesh__tensor=1).tokens != 777
@@ -87,10 +87,10 @@ def test_plan_reports_the_choice_that_train_makes(settings_for, monkeypatch, for
 
     monkeypatch.setattr(Engine, "submit", stop)
     trainer = trainer_for("grpo", settings)
-    assert trainer.plan.fit == planned.plan.fit and trainer.plan.buckets == planned.plan.buckets
+    assert trainer.setup.fit == planned.setup.fit and trainer.setup.buckets == planned.setup.buckets
     assert planned.mesh.shape["tensor"] == 2
     with pytest.raises(jaxrl_lm.UserError) as error:
-        trainer.draw(trainer.abstract_state)
+        trainer.create_train_batch(trainer.abstract_state)
     assert repr(planned.engines[0].layout) in str(error.value)
 
 
@@ -111,8 +111,8 @@ def test_an_accelerator_reads_a_named_model_in_bfloat16_and_stores_it_so(llama, 
     ("method", "helps", "does_not"),
     [
         ("first_state", "lora.rank=16", "remat"),
-        ("draw", "rollout.slots", "remat"),
-        ("learn", "model.remat=true", "rollout.slots"),
+        ("create_train_batch", "rollout.slots", "remat"),
+        ("train_on_batch", "model.remat=true", "rollout.slots"),
     ],
 )
 def test_a_run_out_of_memory_is_told_what_helps_there(method, helps, does_not, llama, tmp_path, monkeypatch, capsys):
@@ -120,7 +120,7 @@ def test_a_run_out_of_memory_is_told_what_helps_there(method, helps, does_not, l
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1 bytes.")
 
     monkeypatch.setattr(Trainer, "first_state", lambda self: self.abstract_state)
-    monkeypatch.setattr(Trainer, "draw", lambda *_: None)
+    monkeypatch.setattr(Trainer, "create_train_batch", lambda *_: None)
     monkeypatch.setattr(Trainer, method, run_out)
     monkeypatch.setattr("jaxrl_lm.training._loop.Evaluator", lambda *_: lambda _: {"step": 0, "metrics": {}})
     (data := tmp_path / "rows.jsonl").write_text('{"prompt": "a", "answer": 1}\n' * 8)

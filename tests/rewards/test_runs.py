@@ -22,7 +22,7 @@ def sizes(completion_ids):
 def test_the_default_reward_needs_numeric_answers_and_yields_to_any_other(settings_for, capsys):
     def reward(answers, **changes):
         rows = [{"question": f"Number {i}?", "answer": x} for i, x in enumerate(answers)]
-        return trainer_for("grpo", settings_for(data__path=rows, **changes)).plan.config.reward
+        return trainer_for("grpo", settings_for(data__path=rows, **changes)).setup.config.reward
 
     found = reward(["So 2.\n#### 1,002", 7])
     assert (found.fn, found.answer) == (CHECKER, "jaxrl_lm.answers:final_number") and CHECKER in capsys.readouterr().err

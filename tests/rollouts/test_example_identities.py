@@ -27,8 +27,8 @@ ONE_STEP |= {"optimizer.max_grad_norm": None}
 def first_arrays(trainer, state=None):
     """What the loss of the default stream gets before the first update."""
     state = state or trainer.first_state()
-    batch = trainer.draw(state).batches[""]
-    staged = trainer.learners[""].stage(state.params, state.memory[""], batch, state.step)
+    batch = trainer.create_train_batch(state).streams[""]
+    staged = trainer.learners[""].prepare(state.params, state.memory[""], batch, state.step)
     return batch.arrays | {name: np.asarray(x) for name, x in staged.arrays.items() if name != "key"}
 
 
@@ -106,7 +106,7 @@ def test_each_prompt_of_hpt_feeds_exactly_one_term(tmp_path):
     rows = [{"prompt": str(i), "target": y, "demonstration": y} for i, y in enumerate("azbz")]  # It cannot write z.
     settings = tasks.hpt(tmp_path) | {"data.path": rows, "batch_size": 4, "max_new_tokens": 1}
     trainer = trainer_for(example("hpt"), settings | {"model.path": str(write_letters(tmp_path / "two", "ab"))})
-    batches = trainer.draw(trainer.first_state()).batches
+    batches = trainer.create_train_batch(trainer.first_state()).streams
     sizes = {name: dict(zip(x.rows, x.arrays["mask"].any(-1).sum(-1), strict=False)) for name, x in batches.items()}
     assert sizes == {"": {1: 8, 3: 8}, "demonstrations": {2: 1, 4: 1}}
     assert [group[0].text for group in batches["demonstrations"].episodes] == ["z", "z"]
@@ -140,24 +140,24 @@ def test_each_copy_of_cory_has_its_own_gradient_and_keeps_its_optimiser_state_th
 
     def learn(state, drawn):
         copies = jax.tree.map(lambda x: x.copy(), (state.params, state.optimizer))
-        return trainer.learn(dataclasses.replace(state, params=copies[0], optimizer=copies[1]), drawn)[0]
+        return trainer.train_on_batch(dataclasses.replace(state, params=copies[0], optimizer=copies[1]), drawn)[0]
 
     def observer(drawn):
-        [stream] = [name for name, x in drawn.batches.items() if len(x.episodes[0][0].prompt_ids) > 1]
+        [stream] = [name for name, x in drawn.streams.items() if len(x.episodes[0][0].prompt_ids) > 1]
         return stream
 
     start = trainer.first_state()
-    before = trainer.draw(start)
+    before = trainer.create_train_batch(start)
     state = learn(start, before)
-    after = trainer.draw(state)
+    after = trainer.create_train_batch(state)
     assert (observer(before), observer(after)) == ("partner", "")
-    own, partners = (x.arrays["reward"].sum((1, 2)) for x in after.batches.values())
+    own, partners = (x.arrays["reward"].sum((1, 2)) for x in after.streams.values())
     assert own.tolist() == partners.tolist() and own.max() == 2
 
     for stream, team in teams.items():
         learner = trainer.learners[stream]
-        staged = learner.stage(state.params, state.memory[stream], after.batches[stream], state.step)
-        grads, _, _ = learner.differentiate(state.params, staged, staged.arrays["key"], 0, lambda: None)
+        staged = learner.prepare(state.params, state.memory[stream], after.streams[stream], state.step)
+        grads, _, _ = learner.gradient(state.params, staged, staged.arrays["key"], 0, lambda: None)
         assert {role for role, x in grads.items() if flat(x).any()} == team
 
     # Adam's first moment is 0.9 of what it was, plus what it would be in a new optimiser.

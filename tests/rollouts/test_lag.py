@@ -39,8 +39,10 @@ def draws(settings, steps, params_at=None):
     trainer = trainer_for("reinforce", settings)
     state = trainer.first_state()
     for step in range(steps):
-        drawn = trainer.draw(dataclasses.replace(state, params={"policy": params_at(step)}) if params_at else state)
-        state = dataclasses.replace(state, step=step + 1, position=drawn.position, program_state=drawn.state)
+        drawn = trainer.create_train_batch(
+            dataclasses.replace(state, params={"policy": params_at(step)}) if params_at else state
+        )
+        state = dataclasses.replace(state, step=step + 1, position=drawn.position, program_state=drawn.program_state)
         yield drawn
 
 
@@ -48,10 +50,10 @@ def test_a_step_has_its_own_rows_and_each_token_its_own_sampler(settings, tmp_pa
     folders = [tiny.write_model(tmp_path / str(seed), "llama", seed=seed) for seed in range(3)]
     loaded, weights = [jaxrl_lm.load_model(x) for x in folders], [tiny.read_weights(x) for x in folders]
     settings |= {"reward.fn": own_index}
-    plain = [x.batches[""].arrays for x in draws(settings | {"rollout.max_lag": 0}, 7, lambda _: loaded[0].params)]
+    plain = [x.streams[""].arrays for x in draws(settings | {"rollout.max_lag": 0}, 7, lambda _: loaded[0].params)]
     lags, endings = set(), set()
     for step, drawn in enumerate(draws(settings, 7, lambda step: loaded[step % 3].params)):
-        arrays = drawn.batches[""].arrays
+        arrays = drawn.streams[""].arrays
         np.testing.assert_array_equal(arrays["prompt_id"], plain[step]["prompt_id"])  # Every third batch is short.
         np.testing.assert_array_equal(arrays["mask"].any(-1), plain[step]["mask"].any(-1))
         for b, g in np.argwhere(arrays["mask"].any(-1)):
@@ -66,7 +68,7 @@ def test_a_step_has_its_own_rows_and_each_token_its_own_sampler(settings, tmp_pa
             endings.add(bool(arrays["terminated"][b, g]))
         if not step:
             np.testing.assert_array_equal(arrays["action"], plain[0]["action"])
-        assert {due for due, _ in drawn.state["lag.samples"]} == {step + 1, step + 2}
+        assert {due for due, _ in drawn.program_state["lag.samples"]} == {step + 1, step + 2}
     assert lags == {(0,), (1,), (2,), (2, 1), (2, 1, 0)} and endings == {True, False}
 
 
@@ -86,7 +88,7 @@ def test_a_long_tail_takes_a_quarter_fewer_ticks_whatever_the_limit(settings, tm
     monkeypatch.setattr(Engine, "tick", lambda engine: ticks.append(1) or tick(engine))
     for lag in (0, 2):
         ticks.clear()
-        tokens = sum(x.batches[""].arrays["mask"].sum() for x in draws(settings | {"rollout.max_lag": lag}, 12))
+        tokens = sum(x.streams[""].arrays["mask"].sum() for x in draws(settings | {"rollout.max_lag": lag}, 12))
         results[lag] = np.array([len(ticks), len(ticks) / tokens])
     print(results)
     assert (results[2] <= 0.75 * results[0]).all()

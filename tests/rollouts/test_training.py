@@ -84,7 +84,7 @@ def test_a_failure_comes_after_a_checkpoint_and_the_run_goes_on_from_it(settings
 
 def draw(recipe, settings):
     trainer = trainer_for(recipe, settings)
-    return trainer.draw(trainer.first_state())
+    return trainer.create_train_batch(trainer.first_state())
 
 
 def test_a_judges_metric_does_not_depend_on_how_its_calls_were_split(settings):
@@ -97,7 +97,7 @@ def test_a_judges_metric_does_not_depend_on_how_its_calls_were_split(settings):
 
     drawn = draw("grpo", settings(None, reward__fn=reward, batch_size=3, rollout__slots=4))
     assert sorted(sizes) == [2, 4]
-    assert drawn.counts["judge/mean"] == pytest.approx(drawn.batches[""].arrays["reward"].sum(-1).mean())
+    assert drawn.counts["judge/mean"] == pytest.approx(drawn.streams[""].arrays["reward"].sum(-1).mean())
 
 
 def test_dynamic_sampling_keeps_all_groups_of_each_row_that_it_keeps(settings):
@@ -106,7 +106,7 @@ def test_dynamic_sampling_keeps_all_groups_of_each_row_that_it_keeps(settings):
         group = [lm.episode(row.prompt, [7]).replace(reward=reward * (row.number > 1)) for reward in (0, 1)]
         return [group, group]
 
-    assert draw("dapo", settings(two_groups)).batches[""].rows == [2, 2, 3, 3]
+    assert draw("dapo", settings(two_groups)).streams[""].rows == [2, 2, 3, 3]
 
 
 def test_a_group_must_be_compared_in_one_call(settings):

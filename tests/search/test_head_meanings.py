@@ -40,7 +40,7 @@ def first_state_only(value, reward, mask):
     ],
 )
 def test_the_states_at_which_a_head_is_trained_are_found(settings_for, one_device, recipe, changes, expected, units):
-    found = head_meanings(trainer_for(recipe, settings_for() | changes).plan)["critic"]
+    found = head_meanings(trainer_for(recipe, settings_for() | changes).setup)["critic"]
     assert {head: x.states for head, x in found.items()} == expected
     assert found["value"].units == units
 

@@ -14,9 +14,9 @@ ROWS = [
 
 
 def test_no_prompt_meets_a_response_of_its_own(settings_for, one_device):
-    plan = trainer_for("kto", settings_for(data__path=ROWS, batch_size=5, max_length=20)).plan
-    rollout = roll_out(plan, plan.data.train)
-    others = [plan.policy.tokenizer.decode(group.trajectories[1].tokens, (tiny.EOS,)) for group in rollout.groups]
+    setup = trainer_for("kto", settings_for(data__path=ROWS, batch_size=5, max_length=20)).setup
+    rollout = roll_out(setup, setup.data.train)
+    others = [setup.policy.tokenizer.decode(group.trajectories[1].tokens, (tiny.EOS,)) for group in rollout.groups]
     assert others == ["fine", "fine", "yes", "no", "a lon"] and rollout.arrays["kind"].tolist() == [[0, 1]] * 5
     with pytest.raises(UserError, match="different prompts"):
         trainer_for("kto", settings_for(data__path=ROWS[:2]))

@@ -29,7 +29,7 @@ def roomy(tmp_path_factory):
 )
 def test_training_leaves_room_for_an_answer(settings_for, roomy, recipe, given, lengths):
     settings = settings_for(model__path=roomy, max_new_tokens=None, reward__fn=vowels if recipe == "grpo" else None)
-    config = trainer_for(recipe, settings | given).plan.config
+    config = trainer_for(recipe, settings | given).setup.config
     assert (config.max_new_tokens, config.max_length) == lengths
 
 

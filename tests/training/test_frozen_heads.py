@@ -34,4 +34,4 @@ def test_a_frozen_head_must_suit_its_stage(tmp_path, settings_for, one_device, r
         with pytest.raises(UserError, match=refusal):
             trainer_for(recipe, settings)
     else:
-        assert "critic" in trainer_for(recipe, settings).plan.roles
+        assert "critic" in trainer_for(recipe, settings).setup.roles

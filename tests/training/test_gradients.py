@@ -11,8 +11,7 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm import losses, mdp
 from jaxrl_lm.runtime import Bucket, Trajectory, TrajectoryGroup, pack, trajectory_arrays
-from jaxrl_lm.training._gradients import Coupling, Gradient
-from jaxrl_lm.training._reader import Reader
+from jaxrl_lm.training._gradients import Coupling, ForwardPass, GradientAccumulator
 from tests.helpers import distance, flat, single_device, tiered
 
 PROMPTS = [[5, 6, 7], [8], [9, 10], [11, 12, 13, 14]]
@@ -26,7 +25,7 @@ ARRAYS["step"] = 0
 
 
 def gradient_of(model, loss):
-    return Gradient(Reader({"policy": model}, {"policy": ("logp",)}), ["policy"], loss)
+    return GradientAccumulator(ForwardPass({"policy": model}, {"policy": ("logp",)}), ["policy"], loss)
 
 
 def dpo(x):

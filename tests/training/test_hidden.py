@@ -75,4 +75,4 @@ def test_stages_and_metrics_take_the_hidden_states_of_any_role_in_minibatches(se
 def test_a_reward_model_may_take_hidden_states_too(settings_for):
     settings = settings_for(data__path=ROWS, loss__plus__apart__fn=apart, loss__plus__apart__weight=0.5)
     trainer = trainer_for("reward_model", settings)
-    assert set(trainer.plan.method.trained_readouts["policy"]) == {"value_after", "hidden"}
+    assert set(trainer.setup.method.trained_readouts["policy"]) == {"value_after", "hidden"}

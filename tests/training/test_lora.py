@@ -71,7 +71,7 @@ def test_a_run_resumes_and_exports_from_its_full_precision_base_or_not_at_all(
     weights = tiny.read_weights(base)
     weights["model.norm.weight"][3] += 1e-6
     tiny.write_weights(base, weights)
-    monkeypatch.setattr("jaxrl_lm.training._identity.fingerprint_weights", lambda _: None)  # As if it missed that.
+    monkeypatch.setattr("jaxrl_lm.models.fingerprint_weights", lambda _: None)  # As if it missed that.
     for source, adapter in [(workdir, False), (workdir, True), (run.model, False)]:
         with pytest.raises(UserError, match="not those on which the adapter was trained"):
             jaxrl_lm.export(source, tmp_path / "no", adapter=adapter)
@@ -101,9 +101,9 @@ def test_all_roles_hold_one_base_which_a_program_takes_once(settings_for, llama,
     trained = flat([lora_factors(state.params["policy"]), lora_factors(state.params["critic"])]).size + tiny.WIDTH + 1
     assert sum(x.size for x in jax.tree.leaves(state.optimizer) if x.dtype == jnp.float32) == 2 * trained
 
-    batch = pack_groups(trainer, [x.group for x in trainer.plan.data.train[:4]])[0].microbatches[0]
+    batch = pack_groups(trainer, [x.group for x in trainer.setup.data.train[:4]])[0].microbatches[0]
     taken = jax.tree.leaves(
-        trainer.learners[""]._gradient._read.lower(trainer.abstract_state.params, batch, 0).in_avals
+        trainer.learners[""].accumulator.jitted_forward.lower(trainer.abstract_state.params, batch, 0).in_avals
     )
     assert sum(x.shape == (tiny.LAYERS, tiny.MLP, tiny.WIDTH) for x in taken) == 1
 
@@ -127,7 +127,7 @@ def test_the_state_of_a_large_model_is_built_from_its_config_alone(settings_for,
 
 def test_adapters_begin_alike_on_any_mesh(settings_for, request):
     def first(**changes):
-        return flat(trainer_for("sft", settings_for(**changes, **LORA)).plan.roles["policy"].load(3))
+        return flat(trainer_for("sft", settings_for(**changes, **LORA)).setup.roles["policy"].load(3))
 
     split = first(mesh__tensor=2)
     request.getfixturevalue("one_device")
@@ -140,12 +140,12 @@ def test_the_reference_includes_the_adapter_from_which_a_run_starts(settings_for
     adapter = write_adapter(tmp_path / "start", gpt2, ["c_attn", "c_fc"])
     changes = {"lora__rank": 2, "compute_dtype": case} if case != "merged" else {}
     trainer = trainer_for("dpo", settings_for(model__path=adapter, **changes))
-    state, packed = trainer.first_state(), pack_groups(trainer, [x.group for x in trainer.plan.data.train[:4]])
+    state, packed = trainer.first_state(), pack_groups(trainer, [x.group for x in trainer.setup.data.train[:4]])
     first = trainer.learners[""].read(state.params, packed, {"logp", "ref_logp"}, 0)
     np.testing.assert_array_equal(first["logp"], first["ref_logp"])
     state, logged = trainer.step(state)
     assert logged["loss"] == pytest.approx(np.log(2), abs=1e-6)
-    reference = trainer.plan.roles["ref"].model.with_params(state.params["ref"])
+    reference = trainer.setup.roles["ref"].model.with_params(state.params["ref"])
     scores = jaxrl_lm.score(tiny.PAIRS[:2], reference)
     assert largest_gap(scores, merged_weights(adapter)) < (0.03 if case == "bfloat16" else 1e-5)
     assert largest_gap(scores, tiny.read_weights(gpt2)) > 0.2
@@ -163,7 +163,7 @@ def test_the_sampler_agrees_with_rescoring_after_a_large_update(settings_for, ll
     before = buffers(base_params(state.params["policy"]))
     params = trainer.step(state)[0].params
     assert buffers(base_params(params["policy"])) == before
-    rollout = roll_out(trainer.plan, trainer.plan.data.train[:4], params)
+    rollout = roll_out(trainer.setup, trainer.setup.data.train[:4], params)
     rescored = trainer.learners[""].read(params, pack_groups(trainer, rollout.groups), {"logp"}, 0)["logp"]
     np.testing.assert_allclose(rollout.arrays["sampler_logp"], rescored, atol=0.03 if case == "bfloat16" else 1e-5)
     group = rollout.groups[0]
@@ -183,7 +183,7 @@ def test_an_update_that_bfloat16_weights_would_lose_reaches_the_sampler(settings
     trainer = trainer_for("grpo", settings_for(model__path=adapter, **changes))
     policy = trainer.first_state().params["policy"]
     off = combine_params(policy, jax.tree.map(jnp.zeros_like, lora_factors(policy)))
-    draws = [roll_out(trainer.plan, trainer.plan.data.train[:4], {"policy": x}) for x in (policy, off)]
+    draws = [roll_out(trainer.setup, trainer.setup.data.train[:4], {"policy": x}) for x in (policy, off)]
     assert not np.array_equal(*(x.arrays["sampler_logp"] for x in draws))
 
 

@@ -77,7 +77,7 @@ def test_every_recipe_is_built_on_one_base(llama, tmp_path, one_device):
     models = dict.fromkeys(("teacher", "swapped", "success_critic", "vas"), critic) | {"start": llama}
     for recipe in sorted(set(_names()) - {"sentiment"}):
         trainer = trainer_for(recipe, settings_of(recipe, models) | {"lora.rank": 2, "batch_size": 4})
-        state, roles = trainer.abstract_state, trainer.plan.roles
+        state, roles = trainer.abstract_state, trainer.setup.roles
         kernels = {id(x["layers"]["up"]["kernel"]) for x in state.params.values()}
         assert len(kernels) == len({str(role.path) for role in roles.values()}), recipe
         assert all("embedding" not in x for x in trainer.without_bases(state).params.values()), recipe

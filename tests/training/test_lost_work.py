@@ -15,8 +15,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import jaxrl_lm
 from jaxrl_lm import UserError, cli
 from jaxrl_lm.config import flatten
-from jaxrl_lm.training import Trainer, _saving, complete_steps
-from jaxrl_lm.training._checksums import checksum_tree
+from jaxrl_lm.training import Trainer, _checkpoints, complete_steps
+from jaxrl_lm.training._checkpoints import checksum_tree
 from jaxrl_lm.training._evaluation import Evaluator
 from tests import tiny
 from tests.helpers import flat, vowels, without_timing
@@ -67,11 +67,11 @@ def test_a_failure_on_the_devices_costs_no_step(settings_for, tmp_path, section)
 
 
 def test_a_state_that_an_update_has_used_up_is_not_saved(settings_for, tmp_path, monkeypatch, capsys):
-    def learn(self, state, fed, plain=Trainer.learn):
-        result = plain(self, state, fed)
+    def learn(self, state, batch, plain=Trainer.train_on_batch):
+        result = plain(self, state, batch)
         return 1 / 0 if state.step == 3 else result
 
-    monkeypatch.setattr(Trainer, "learn", learn)
+    monkeypatch.setattr(Trainer, "train_on_batch", learn)
     with pytest.raises(ZeroDivisionError):
         jaxrl_lm.train("sft", tmp_path, settings_for(steps=5, checkpoint_every=2))
     assert complete_steps(tmp_path / "checkpoints") == [2]
@@ -81,17 +81,17 @@ def test_a_state_that_an_update_has_used_up_is_not_saved(settings_for, tmp_path,
 def test_saves_by_the_clock_displace_no_scheduled_checkpoint(settings_for, tmp_path, monkeypatch):
     clock, seen = types.SimpleNamespace(minutes=0), []
 
-    def draw(self, state, plain=Trainer.draw):
+    def draw(self, state, plain=Trainer.create_train_batch):
         clock.minutes += 8
         return 1 / 0 if clock.minutes == 72 else plain(self, state)
 
-    def save(self, state, interim=False, plain=_saving.Saver._save):
+    def save(self, state, interim=False, plain=_checkpoints.Saver._save):
         seen.append(state.step)
         plain(self, state, interim)
 
-    monkeypatch.setattr(_saving, "time", types.SimpleNamespace(monotonic=lambda: 60 * clock.minutes))
-    monkeypatch.setattr(Trainer, "draw", draw)
-    monkeypatch.setattr(_saving.Saver, "_save", save)
+    monkeypatch.setattr(_checkpoints, "time", types.SimpleNamespace(monotonic=lambda: 60 * clock.minutes))
+    monkeypatch.setattr(Trainer, "create_train_batch", draw)
+    monkeypatch.setattr(_checkpoints.Saver, "_save", save)
     with pytest.raises(ZeroDivisionError):
         jaxrl_lm.train("sft", tmp_path, settings_for(steps=11, checkpoint_every=5))
     jaxrl_lm.train("sft", tmp_path, settings_for(steps=11, checkpoint_every=5))
@@ -195,9 +195,11 @@ def test_an_unfinished_run_without_its_checkpoints_does_not_begin_again_unasked(
 
 def test_the_model_of_an_earlier_step_does_not_stay_in_an_extended_run(saved, monkeypatch):
     run, settings = saved
-    weights, draw = (run.workdir / "model/model.safetensors").read_bytes(), Trainer.draw
+    weights, draw = (run.workdir / "model/model.safetensors").read_bytes(), Trainer.create_train_batch
     for last in (2, 3):
-        monkeypatch.setattr(Trainer, "draw", lambda x, state, last=last: draw(x, state) if state.step < last else 1 / 0)
+        monkeypatch.setattr(
+            Trainer, "create_train_batch", lambda x, state, last=last: draw(x, state) if state.step < last else 1 / 0
+        )
         with pytest.raises(ZeroDivisionError):
             jaxrl_lm.train("sft", run.workdir, settings | {"steps": 5})
         assert (run.workdir / "model").exists() == (last == 2)

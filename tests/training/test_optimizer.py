@@ -6,7 +6,7 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm.config import resolve
-from jaxrl_lm.training._optimizer import build_optimizer, learning_rate
+from jaxrl_lm.training._gradients import build_optimizer, learning_rate
 from tests.helpers import distance, flat, trainer_for
 
 PARAMS = {"w": jnp.array([1.0, -2.0])}
@@ -50,7 +50,7 @@ def test_warm_up_and_decay(schedule):
 def test_small_updates_survive_bfloat16_compute(settings_for, one_device):
     changes = {"compute_dtype": "bfloat16", "optimizer__learning_rate": 1e-5, "roles__ref__follow_rate": 1e-5}
     trainer = trainer_for("dpo", settings_for(**changes))
-    state, optimizer = trainer.first_state(), trainer.plan.optimizers["policy"]
+    state, optimizer = trainer.first_state(), trainer.setup.optimizers["policy"]
     params, moments, apply = (
         optax.tree.ones_like(state.params["policy"]),
         state.optimizer["policy"],
@@ -59,7 +59,7 @@ def test_small_updates_survive_bfloat16_compute(settings_for, one_device):
     grads, reference = optax.tree.ones_like(params), optax.tree.ones_like(state.params["ref"])
     for step in range(100):
         params, moments, _ = apply(params, moments, grads, 0.0, step)
-        reference = trainer.plan.roles["ref"].follow(reference, {"policy": optax.tree.zeros_like(params)}, step)
+        reference = trainer.setup.roles["ref"].follow(reference, {"policy": optax.tree.zeros_like(params)}, step)
     np.testing.assert_allclose(flat((params, reference)), 0.999, atol=1e-5)
 
 
@@ -72,7 +72,7 @@ def test_weights_and_moments_are_created_sharded(settings_for):
 
 def first_change(trainer):
     """The parameters, a gradient, and what the first update does with it."""
-    state, optimizer = trainer.first_state(), trainer.plan.optimizers["policy"]
+    state, optimizer = trainer.first_state(), trainer.setup.optimizers["policy"]
     params = state.params["policy"]
     grads = jax.tree.map(lambda x: jnp.sin(1000 * x), params)
     after = jax.jit(optimizer.apply)(params, state.optimizer["policy"], grads, 0.0, 0)[0]

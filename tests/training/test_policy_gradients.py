@@ -25,8 +25,8 @@ WITH_REFERENCE |= {"unlikeliness", "ttrl"}
 
 def stage_results(trainer):
     """The arrays that the loss gets in the first step, of a method whose stages take no readout."""
-    examples = trainer.plan.data.draw(0)[0]
-    arrays = roll_out(trainer.plan, examples).arrays
+    examples = trainer.setup.data.draw(0)[0]
+    arrays = roll_out(trainer.setup, examples).arrays
     return jax.device_get(trainer.learners[""].run_stages(arrays | {"step": 0, "key": jax.random.key(0)}, {})[0])
 
 
@@ -111,7 +111,7 @@ def test_a_single_update_reads_no_old_policy_and_has_the_gradient_of_reinforce(s
         "loss.clip_high": 0,
     }
     trainer = trainer_for("gspo", settings | {"passes": 1})
-    assert "old_logp" not in trainer.plan.method.names_before_update
+    assert "old_logp" not in trainer.setup.method.names_before_update
     (before, after), [logged] = steps(trainer, 1)
     model = jaxrl_lm.load_model(llama)
     batch = model.pack([x["prompt"] for x in ROWS], [x["responses"] for x in ROWS])

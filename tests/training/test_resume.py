@@ -15,7 +15,7 @@ import jaxrl_lm
 from jaxrl_lm import UserError
 from jaxrl_lm.config import code_fingerprint
 from jaxrl_lm.training._evaluation import Evaluator
-from jaxrl_lm.training._identity import describe_run
+from jaxrl_lm.training._workdir import describe_run
 from tests import tiny
 from tests.helpers import COMMAND, distance, flags, flat, run, trainer_for, vowels, without_timing
 
@@ -160,7 +160,7 @@ class Scaled:
 def test_a_function_that_is_a_hyperparameter_is_known_by_its_code(settings_for):
     def record(scale):
         settings = settings_for(reward__fn=Scaled(1), loss__aggregate=lambda x, mask: scale * x.sum())
-        return describe_run(trainer_for("grpo", settings).plan)
+        return describe_run(trainer_for("grpo", settings).setup)
 
     assert (
         record(1)["code"]["loss.aggregate"]

@@ -95,7 +95,7 @@ def test_targets_follow_the_critic_slowly_and_nothing_else_moves(settings_for, o
         assert distance(target - first, 0.005 * (critic - first)) < 1e-4
     np.testing.assert_array_equal(flat(params["policy"]), flat(start["policy"]))
 
-    packed = pack_groups(trainer, [x.group for x in trainer.plan.data.train[:4]])
+    packed = pack_groups(trainer, [x.group for x in trainer.setup.data.train[:4]])
     wanted = array_names(["target"], ["q", "q2"]) | {"critic_q"}
     changed = params | {
         "critic": params["critic"] | {"heads": jax.tree.map(lambda x: x + 1, params["critic"]["heads"])}
@@ -119,7 +119,7 @@ def test_a_users_function_of_logits_reaches_a_stage_and_the_bootstrap_value_is_t
     changes = {"vocabulary.rank.fn": rank, "vocabulary.rank.sign": -1, "stages.first.fn": first, "loss.fn": loss}
     changes |= {"loss.heads": "critic", "roles.critic.path": critic, "roles.teacher.path": llama, "data.shuffle": False}
     trainer = trainer_for("sft", settings_for() | changes)
-    group = trainer.plan.data.train[0].group
+    group = trainer.setup.data.train[0].group
     logits = tiny.logits(tiny.read_weights(llama), group.prompt)[-1]
     value = tiny.critic_outputs(tiny.read_weights(critic), [*group.prompt, *group.trajectories[0].tokens])[0][-1]
     expected = value - (logits > logits[group.trajectories[0].tokens[0]]).sum()
@@ -130,8 +130,8 @@ def test_data_is_scored_by_its_column_or_by_a_function_and_cut_into_steps(settin
     rows = [{"prompt": "p", "responses": ["a\nbb\n\nc", "oo", "?"], "Scores": [1, 3, 2], "cost": [10, 30, 20]}]
 
     def arrays(**changes):
-        plan = trainer_for("oreo_step", settings_for(data__path=rows, batch_size=1, **changes)).plan
-        return roll_out(plan, plan.data.train).arrays
+        setup = trainer_for("oreo_step", settings_for(data__path=rows, batch_size=1, **changes)).setup
+        return roll_out(setup, setup.data.train).arrays
 
     assert jaxrl_lm.inspect(rows)[0] | {"prompt": 0} == {
         "prompt": 0,
@@ -160,8 +160,8 @@ def test_the_reference_is_sampled_once_for_each_row_whatever_its_batch(settings_
 
     def rewards(*batches):
         trainer = trainer_for("a_star_po", settings_for(reward__fn=reward, ref_samples=3, batch_size=2))
-        plan, params = trainer.plan, trainer.first_state().params
-        drawn = [roll_out(plan, [plan.data.train[i] for i in x], params, seed=x[0]) for x in batches]
+        setup, params = trainer.setup, trainer.first_state().params
+        drawn = [roll_out(setup, [setup.data.train[i] for i in x], params, seed=x[0]) for x in batches]
         return drawn[-1].arrays["ref_rewards"]
 
     first = rewards([0, 1], [2, 0])
@@ -176,9 +176,9 @@ def test_the_losss_heads_reach_every_term_and_function(settings_for, one_device)
         "vocabulary.largest.fn": lambda q_logits: q_logits.max(-1),
         "roles.critic.optimizer.max_grad_norm": None,
     }
-    plan = trainer_for("monte_carlo_returns", settings_for(data__path=tiny.SCORED) | changes).plan
-    assert plan.method.trained == ("critic",) and "heads" not in plan.policy.params
-    assert plan.optimizers["critic"].max_grad_norm is None
+    setup = trainer_for("monte_carlo_returns", settings_for(data__path=tiny.SCORED) | changes).setup
+    assert setup.method.trained == ("critic",) and "heads" not in setup.policy.params
+    assert setup.optimizers["critic"].max_grad_norm is None
 
 
 def test_tied_scores_are_no_preference_and_only_per_response_columns_are_sorted(settings_for, one_device):
@@ -187,10 +187,10 @@ def test_tied_scores_are_no_preference_and_only_per_response_columns_are_sorted(
         {"prompt": "p", "responses": ["a", "b"], "scores": [0, 1], "answer": [7, 8, 9], "cost": [1, 2]},
     ]
     assert [(x["answer"], x["cost"]) for x in jaxrl_lm.inspect(rows)] == [([7, 8, 9], [2, 3, 1]), ([7, 8, 9], [2, 1])]
-    summary = trainer_for("dpo", settings_for(data__path=rows)).plan.data.summary
+    summary = trainer_for("dpo", settings_for(data__path=rows)).setup.data.summary
     assert "1 dropped: the best 2 responses have the same score (row 1)" in summary and "responses: cost" in summary
-    plan = trainer_for("dpo", settings_for(data__path=rows, group_size=None, loss__fn=losses.online_dpo)).plan
-    preference = roll_out(plan, plan.data.train).arrays["preference"]
+    setup = trainer_for("dpo", settings_for(data__path=rows, group_size=None, loss__fn=losses.online_dpo)).setup
+    preference = roll_out(setup, setup.data.train).arrays["preference"]
     assert preference[0].tolist() == [[0.5, 0.5, 1], [0.5, 0.5, 1], [0, 0, 0.5]] and preference[1, 0, 1] == 1
 
 

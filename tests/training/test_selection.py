@@ -1,5 +1,7 @@
 """What a step draws: chosen prompts and groups, replayed and auxiliary episodes, and values of segments."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,8 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.rollouts import REPLAY_BUFFER, ReplayBuffer
-from jaxrl_lm.training._migrations import restore_state, store_state
+from jaxrl_lm.rollouts import REPLAY_BUFFER, ReplayBuffer, from_bytes, to_bytes
 from tests import tiny
 from tests.helpers import roll_out, trainer_for
 
@@ -31,17 +32,18 @@ def build(settings_for):
     def build(recipe, **changes):
         shared = {"data__path": ROWS, "reward__fn": by_level, "group_size": 8, "batch_size": 3, "max_new_tokens": 4}
         trainer = trainer_for(recipe, settings_for(**shared | changes))
-        return trainer.plan, trainer.first_state()
+        return trainer.setup, trainer.first_state()
 
     return build
 
 
-def draw(plan, state, position=0, program_state=None, memory=None, key=KEY):
-    return plan.rollouts.draw(state.params, key, 0, position, program_state or {}, memory or state.memory[""])
+def draw(setup, state, position=0, program_state=None, memory=None, key=KEY):
+    changes = {"position": position, "program_state": program_state or {}, "memory": {"": memory or state.memory[""]}}
+    return setup.rollouts.create_train_batch(dataclasses.replace(state, **changes), key)
 
 
 def rows_of(drawn):
-    return [group[0].row for group in drawn.batches[""].episodes]
+    return [group[0].row for group in drawn.streams[""].episodes]
 
 
 def levels(drawn):
@@ -49,86 +51,86 @@ def levels(drawn):
 
 
 def test_dynamic_sampling_fills_the_batch_with_varied_groups_and_has_a_cap(build):
-    plan, state = build("grpo", selection__keep__fn="jaxrl_lm.selection:varied", data__shuffle=False)
-    drawn = draw(plan, state)
+    setup, state = build("grpo", selection__keep__fn="jaxrl_lm.selection:varied", data__shuffle=False)
+    drawn = draw(setup, state)
     assert [x.number for x in rows_of(drawn)] == [2, 5, 8] and drawn.position == 9
-    for group, reward in zip(drawn.batches[""].groups, drawn.batches[""].arrays["reward"], strict=True):
+    for group, reward in zip(drawn.streams[""].groups, drawn.streams[""].arrays["reward"], strict=True):
         assert reward.sum(-1).tolist() == [x.tokens[0] % 2 for x in group.trajectories]
     counts = drawn.counts
     assert (counts["sampling_rounds"], counts["kept_share"]) == (3, pytest.approx(1 / 3))
-    assert counts["sampled_reward"] == pytest.approx((24 + drawn.batches[""].arrays["reward"].sum()) / 72)
+    assert counts["sampled_reward"] == pytest.approx((24 + drawn.streams[""].arrays["reward"].sum()) / 72)
 
-    plan, state = build("dapo", data__path=ROWS[:3], selection__keep__rounds=4)
-    drawn = draw(plan, state)
+    setup, state = build("dapo", data__path=ROWS[:3], selection__keep__rounds=4)
+    drawn = draw(setup, state)
     assert levels(drawn) == ["mixed"] and drawn.counts["sampling_rounds"] == 4
-    assert drawn.batches[""].arrays["mask"].any((1, 2)).tolist() == [True, False, False]
+    assert drawn.streams[""].arrays["mask"].any((1, 2)).tolist() == [True, False, False]
 
 
 def test_solved_prompts_are_passed_over_until_none_is_left(build):
-    plan, state = build("history_resampling")
+    setup, state = build("history_resampling")
     counts = jnp.array([[8.0, 0], [3, 5], [0, 8]] * 4)
     seen, position = [], 0
     for _ in range(6):
-        drawn = draw(plan, state, position, memory={"success_counts": counts})
+        drawn = draw(setup, state, position, memory={"success_counts": counts})
         assert len({x.number for x in rows_of(drawn)}) == 3
         seen, position = seen + levels(drawn), drawn.position
     assert set(seen) == {"mixed", "hard"}
     with pytest.raises(UserError, match="rules out every prompt"):
-        draw(plan, state, memory={"success_counts": counts.at[:].set(jnp.array([8.0, 0]))})
+        draw(setup, state, memory={"success_counts": counts.at[:].set(jnp.array([8.0, 0]))})
 
 
 def test_the_highest_priorities_among_the_candidates_are_sampled(build):
-    plan, state = build("mopps")
-    drawn = draw(plan, state, memory={"success_counts": 100 * jnp.array([[8.0, 0], [4, 4], [0, 8]] * 4)})
+    setup, state = build("mopps")
+    drawn = draw(setup, state, memory={"success_counts": 100 * jnp.array([[8.0, 0], [4, 4], [0, 8]] * 4)})
     assert levels(drawn) == ["mixed"] * 3 and drawn.position == 12
 
 
 def test_replay_gives_back_stored_episodes_with_their_numbers(build):
-    plan, state = build(
+    setup, state = build(
         "repo", data__path=ROWS[:3], data__shuffle=False, reward__fn=total, selection__replay__capacity=12
     )
-    first = draw(plan, state)
-    assert not first.batches[""].arrays["mask"][:, 8:].any()
+    first = draw(setup, state)
+    assert not first.streams[""].arrays["mask"][:, 8:].any()
     second = draw(
-        plan, state, 3, restore_state(store_state(first.state), plan.rollouts.rows.codecs), key=jax.random.key(2)
+        setup, state, 3, from_bytes(to_bytes(first.program_state), setup.rollouts.tokenizers), key=jax.random.key(2)
     )
-    assert second.batches[""].arrays["kind"].tolist() == [[0] * 8 + [5] * 8] * 3 and second.counts["replayed"] == 24
+    assert second.streams[""].arrays["kind"].tolist() == [[0] * 8 + [5] * 8] * 3 and second.counts["replayed"] == 24
 
     def contents(drawn, b, places):
-        arrays = [drawn.batches[""].arrays[name][b] for name in ("mask", "reward", "sampler_logp", "terminated")]
+        arrays = [drawn.streams[""].arrays[name][b] for name in ("mask", "reward", "sampler_logp", "terminated")]
         return sorted(
-            (list(drawn.batches[""].groups[b].trajectories[g].tokens), [x[g].tolist() for x in arrays]) for g in places
+            (list(drawn.streams[""].groups[b].trajectories[g].tokens), [x[g].tolist() for x in arrays]) for g in places
         )
 
     for b in range(3):
         assert contents(second, b, range(8, 16)) == contents(first, b, range(8)) != contents(second, b, range(8))
-    buffers = [ReplayBuffer(x.state[REPLAY_BUFFER], plan.rollouts.rows.codecs) for x in (first, second)]
+    buffers = [ReplayBuffer(x.program_state[REPLAY_BUFFER], setup.rollouts.tokenizers) for x in (first, second)]
     assert buffers[1].episodes(1)[8:] == buffers[0].episodes(1)  # The newest come first.
-    third = draw(plan, state, 6, second.state)
-    assert [visit[:3] for visit in third.state[REPLAY_BUFFER]] == [(4 + i, 1 + i % 3, 8) for i in range(6)]
+    third = draw(setup, state, 6, second.program_state)
+    assert [visit[:3] for visit in third.program_state[REPLAY_BUFFER]] == [(4 + i, 1 + i % 3, 8) for i in range(6)]
 
 
 def test_the_bound_on_replay_drops_the_oldest_visits(build):
     settings = {"data__path": ROWS[:6], "data__shuffle": False, "reward__fn": total}
-    (plan, state), (unbounded, _) = (build("repo", **settings, selection__replay__max_tokens=x) for x in (200, None))
-    first = draw(plan, state)
-    second, whole = (draw(x, state, 3, first.state) for x in (plan, unbounded))
-    groups = [*first.batches[""].groups, *second.batches[""].groups]
+    (setup, state), (unbounded, _) = (build("repo", **settings, selection__replay__max_tokens=x) for x in (200, None))
+    first = draw(setup, state)
+    second, whole = (draw(x, state, 3, first.program_state) for x in (setup, unbounded))
+    groups = [*first.streams[""].groups, *second.streams[""].groups]
     tokens = [sum(len(group.prompt) + len(x.tokens) for x in group.trajectories[:8]) for group in groups]
     kept = int(np.sum(np.cumsum(tokens[::-1]) <= 200))
     assert (
-        0 < kept < 6 and list(second.state[REPLAY_BUFFER].items()) == list(whole.state[REPLAY_BUFFER].items())[-kept:]
+        0 < kept < 6
+        and list(second.program_state[REPLAY_BUFFER].items())
+        == list(whole.program_state[REPLAY_BUFFER].items())[-kept:]
     )
     assert (second.counts["replay_tokens"], whole.counts["replay_tokens"]) == (sum(tokens[-kept:]), sum(tokens))
 
 
 def test_picked_episodes_keep_their_arrays(build):
-    plan, state = build("pf_ppo", reward__fn=total)
-    examples = plan.data.draw(0)[0]
-    picked, whole = (
-        roll_out(plan, examples, state.params, program=x) for x in (None, plan.rollouts.programs.evaluation)
-    )
-    assert "on_policy" not in plan.method.metrics
+    setup, state = build("pf_ppo", reward__fn=total)
+    examples = setup.data.draw(0)[0]
+    picked, whole = (roll_out(setup, examples, state.params, program=x) for x in (None, setup.rollouts.spec.evaluation))
+    assert "on_policy" not in setup.method.metrics
     for b, group in enumerate(picked.groups):
         places = [whole.groups[b].trajectories.index(x) for x in group.trajectories]
         assert set(places) == {0, 7} and places == sorted(places)
@@ -140,8 +142,8 @@ def test_picked_episodes_keep_their_arrays(build):
 def test_an_auxiliary_episode_comes_last_from_its_own_distribution(build, llama, tmp_path, auxiliary, kind, share):
     other = tiny.write_model(tmp_path, "llama", seed=5)
     changes = {"mixture": share} if auxiliary == "mixture" else {}
-    plan, state = build("xpo", auxiliary=auxiliary, roles__ref__path=other, reward__fn=total, **changes)
-    batch = draw(plan, state).batches[""]
+    setup, state = build("xpo", auxiliary=auxiliary, roles__ref__path=other, reward__fn=total, **changes)
+    batch = draw(setup, state).streams[""]
     assert batch.arrays["kind"].tolist() == [[0] * 8 + [kind]] * 3
     for b, group in enumerate(batch.groups):
         tokens, rewards = group.trajectories[-1].tokens, batch.arrays["reward"][b].sum(-1)
@@ -164,8 +166,8 @@ def test_an_auxiliary_episode_keeps_its_place_beside_missing_rewards(build):
     def scores(level):  # The three groups lack their first, their last and no episode.
         return [None if (x, i % 9) in (("easy", 0), ("mixed", 8)) else float(i % 9 == 8) for i, x in enumerate(level)]
 
-    plan, state = build("xpo", reward__fn=scores, data__shuffle=False)
-    arrays = draw(plan, state).batches[""].arrays
+    setup, state = build("xpo", reward__fn=scores, data__shuffle=False)
+    arrays = draw(setup, state).streams[""].arrays
     assert arrays["mask"].any(-1).tolist() == [[True] * 7 + [False, True], [True] * 8 + [False], [True] * 9]
     assert arrays["reward"].sum(-1).tolist() == [[0] * 8 + [1], [0] * 9, [0] * 8 + [1]]
 
@@ -175,8 +177,8 @@ def test_segment_values_are_the_expected_rewards_of_their_states(build, llama):
         return [float(len(x) == 2 and x[1] % 2 == 0) + x[0] % 3 for x in completion_ids]
 
     settings = {"segments__samples": 400, "segments__interval": 1, "group_size": 2, "max_new_tokens": 2}
-    plan, state = build("segment_po", reward__fn=even, stop_ids=[], batch_size=1, **settings)
-    batch, weights = draw(plan, state).batches[""], tiny.read_weights(llama)
+    setup, state = build("segment_po", reward__fn=even, stop_ids=[], batch_size=1, **settings)
+    batch, weights = draw(setup, state).streams[""], tiny.read_weights(llama)
     prompt, values = batch.groups[0].prompt, batch.arrays["segment_value"][0]
 
     def chances(ids):

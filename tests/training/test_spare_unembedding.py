@@ -6,11 +6,11 @@ import numpy as np
 import optax
 
 from jaxrl_lm.training import Checkpoints
-from jaxrl_lm.training._step import State
+from jaxrl_lm.training._step import TrainState
 
 
 def state_of(params):
-    return State(1, 0, {"critic": params}, {"critic": optax.adamw(1e-3).init(params)}, {}, {})
+    return TrainState(1, 0, {"critic": params}, {"critic": optax.adamw(1e-3).init(params)}, {}, {})
 
 
 def test_a_checkpoint_opens_without_an_unembedding_that_nothing_reads(tmp_path, monkeypatch):

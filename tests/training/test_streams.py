@@ -165,12 +165,12 @@ def test_batches_grow_and_minibatches_get_equal_shares(single, llama):
     changes = {"rollout.fn": growing, "loss.fn": loss, "minibatches": 2, "optimizer.learning_rate": 0.0}
     trainer = trainer_for("sft", single(changes | {"max_length": 70}))
     state, _ = trainer.step(trainer.first_state())
-    drawn = trainer.draw(state)
-    staged = trainer.learners[""].stage(state.params, {}, drawn.batches[""], 1)
+    drawn = trainer.create_train_batch(state)
+    staged = trainer.learners[""].prepare(state.params, {}, drawn.streams[""], 1)
     assert np.asarray(staged.arrays["mask"]).any(-1).sum(-1).tolist() == [1, 1, 1, 0, 1, 3, 0, 0]
     assert [x.buckets[0].length for x in staged.packed] == [32, 64]
     expected = sum(summed_logp(llama, *x) for x in [*zip(PROMPTS, GOOD, strict=True), *[("long " * 8, "a" * 20)] * 3])
-    assert trainer.learn(state, drawn)[1]["loss"] == pytest.approx(-expected, rel=1e-5)
+    assert trainer.train_on_batch(state, drawn)[1]["loss"] == pytest.approx(-expected, rel=1e-5)
 
 
 def test_an_array_that_a_program_sets_at_times_is_zero_on_the_other_steps(single, tmp_path):
@@ -220,7 +220,7 @@ def test_a_stream_may_train_a_role_with_another_tokenizer(settings, tmp_path):
 def test_a_program_gets_every_role_that_is_set_and_the_heads_that_it_was_saved_with(single, tmp_path):
     short = tiny.write_model(tmp_path / "short", "llama", max_position_embeddings=16)
     changes = {"roles.judge.path": write_classifier(tmp_path / "judge", "Sequence", 1), "roles.short.path": short}
-    roles = trainer_for("sft", single(changes | {"roles.average.follow_rate": 0.1})).plan.roles
+    roles = trainer_for("sft", single(changes | {"roles.average.follow_rate": 0.1})).setup.roles
     heads = {name: list(role.model.params.get("heads", ())) for name, role in roles.items()}
     assert heads == {"policy": [], "average": [], "judge": ["value"], "short": []}
     with pytest.raises(UserError, match=r"roles\.short\.path has a context of 16"):

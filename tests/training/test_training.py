@@ -136,14 +136,14 @@ def test_samples_are_ranked_and_a_missing_reward_is_never_zero(settings_for, one
 
     changes = {"data__path": [{"prompt": x} for x in table], "data__shuffle": False, "stop_ids": []}
     trainer = trainer_for("online_dpo", settings_for(reward__fn=scores, group_size=3, batch_size=3, **changes))
-    drawn = trainer.draw(trainer.first_state())
-    batch = drawn.batches[""]
+    drawn = trainer.create_train_batch(trainer.first_state())
+    batch = drawn.streams[""]
     np.testing.assert_array_equal(batch.arrays["reward"][:, :, -1], [[-1, -3, 0], [0, 0, 0], [3, 2, 1]])
     np.testing.assert_array_equal(batch.arrays["mask"].any(-1), [[1, 1, 0], [0, 0, 0], [1, 1, 1]])
     assert drawn.counts == {"missing_rewards": 3}
     assert [x.actions for x in batch.groups[0].trajectories] == [seen["a"][2], seen["a"][0]]
     assert batch.arrays["action"][2].tolist() == seen["c"][::-1]
-    weights, prompt = tiny.read_weights(trainer.plan.config.model.path), batch.groups[2].prompt
+    weights, prompt = tiny.read_weights(trainer.setup.config.model.path), batch.groups[2].prompt
     expected = [tiny.logp(weights, prompt, x) for x in seen["c"][::-1]]
     np.testing.assert_allclose(batch.arrays["sampler_logp"][2], expected, atol=1e-5)
 

@@ -2,7 +2,6 @@
 
 import datetime
 import shutil
-import sqlite3
 import subprocess
 import sys
 
@@ -11,9 +10,8 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm.config import resolve
-from jaxrl_lm.training import Trainer, make_plan
-from jaxrl_lm.training._array_store import ArrayStore
-from jaxrl_lm.training._reference_cache import ReferenceCache
+from jaxrl_lm.training import Trainer, set_up
+from jaxrl_lm.training._roles import ArrayFiles, ReferenceCache
 from tests import tiny
 from tests.helpers import pack_groups, without_timing
 
@@ -27,26 +25,26 @@ def cached(settings_for, tmp_path, one_device):
 
     def read(workdir, batches=1, **changes):
         settings = settings_for(**{"data__path": ROWS, "reference_cache": str(tmp_path / "shared"), **SHAPE, **changes})
-        plan = make_plan(resolve(jaxrl_lm.get_config("dpo"), settings), datetime.date.today())
+        setup = set_up(resolve(jaxrl_lm.get_config("dpo"), settings), datetime.date.today())
         trainer, cache, params = (
-            Trainer(plan),
-            ReferenceCache(plan, tmp_path / workdir),
-            {"ref": plan.roles["ref"].load()},
+            Trainer(setup),
+            ReferenceCache(setup, tmp_path / workdir),
+            {"ref": setup.roles["ref"].load()},
         )
-        weights, computed, position = tiny.read_weights(plan.config.model.path), [False] * batches, 0
+        weights, computed, position = tiny.read_weights(setup.config.model.path), [False] * batches, 0
         for i in range(batches):
-            examples, position = plan.data.draw(position)
+            examples, position = setup.data.draw(position)
             groups = [example.group for example in examples]
 
             def compute(i=i, groups=groups):
                 computed[i] = True
                 return trainer.learners[""].read(params, pack_groups(trainer, groups), cache.names, 0)
 
-            found = cache.read(params, groups, plan.rollouts.programs.shape, compute)["ref_logp"]
+            found = cache.read(params, groups, setup.rollouts.spec.shape, compute)["ref_logp"]
             for group, rows in zip(groups, found, strict=False):
                 for episode, row in zip(group.trajectories, rows, strict=True):
-                    expected = tiny.logp(weights, group.prompt, episode.tokens, plan.config.temperature)
-                    atol = 1e-5 if plan.config.compute_dtype == "float32" else 0.1
+                    expected = tiny.logp(weights, group.prompt, episode.tokens, setup.config.temperature)
+                    atol = 1e-5 if setup.config.compute_dtype == "float32" else 0.1
                     np.testing.assert_allclose(row, np.pad(expected, (0, len(row) - len(expected))), atol=atol)
         return computed
 
@@ -98,36 +96,36 @@ def test_another_dtype_rebuilds_the_cache(cached):
     ],
 )
 def test_only_a_frozen_role_on_the_datas_responses_is_cached(settings_for, tmp_path, recipe, changes, names):
-    plan = make_plan(resolve(jaxrl_lm.get_config(recipe), settings_for(**changes)), datetime.date.today())
-    assert ReferenceCache(plan, tmp_path).names == names
+    setup = set_up(resolve(jaxrl_lm.get_config(recipe), settings_for(**changes)), datetime.date.today())
+    assert ReferenceCache(setup, tmp_path).names == names
 
 
 def test_a_damaged_or_unwritable_cache_costs_only_time(cached, tmp_path, capsys):
     assert cached("first") == [True]
-    [path] = (tmp_path / "shared").iterdir()
-    with sqlite3.connect(path) as database:
-        [(value,)] = database.execute("SELECT value FROM arrays").fetchall()
-        database.execute("UPDATE arrays SET value = ?", (value[:-4] + bytes(4),))
-    database.close()
-    assert cached("second") + cached("third") == [True, False]
-    path.write_bytes(path.read_bytes()[:5000])
+    [path] = (tmp_path / "shared").rglob("*.safetensors")
+    path.write_bytes(path.read_bytes()[:-4] + bytes(4))
+    assert cached("second") + cached("third") == [True, False] and "was damaged" in capsys.readouterr().err
+    path.write_bytes(path.read_bytes()[:100])
     assert cached("fourth") + cached("fifth") == [True, False] and "was damaged" in capsys.readouterr().err
     assert cached("sixth", 2, reference_cache=str(path / "folder")) == [True, False]
     assert capsys.readouterr().err.count("cannot be used") == 1
+    [own] = (tmp_path / "first").rglob("*.safetensors")
+    own.write_bytes(b"")
+    assert cached("first", 2, reference_cache="run") + cached("first", reference_cache="run") == [True, False, False]
 
 
 WRITER = """
 import sys, pathlib, numpy as np
-from jaxrl_lm.training._array_store import ArrayStore
-store = ArrayStore(pathlib.Path(sys.argv[1]))
+from jaxrl_lm.training._roles import ArrayFiles
+store = ArrayFiles(pathlib.Path(sys.argv[1]))
 for i in range(10**6):
-    store.put({f"{i} {j}".encode(): np.full(5000, i) for j in range(4)})
+    store.write({f"{i}-{j}": np.full(5000, i) for j in range(4)})
     print(i, flush=True)
 """
 
 
 @pytest.mark.slow
-def test_two_writers_that_are_killed_leave_whole_entries(tmp_path):
+def test_two_writers_that_are_killed_leave_whole_entries(tmp_path, capsys):
     command = [sys.executable, "-c", WRITER, str(tmp_path)]
     writers = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
     try:
@@ -136,9 +134,9 @@ def test_two_writers_that_are_killed_leave_whole_entries(tmp_path):
         for writer in writers:
             writer.kill()
             writer.communicate()
-    found = ArrayStore(tmp_path).get([f"{i} {j}".encode() for i in range(2000) for j in range(4)])
-    assert len(found) >= 80 and len(found) % 4 == 0
-    assert all((x == int(key.split()[0])).all() and len(x) == 5000 for key, x in found.items())
+    found = ArrayFiles(tmp_path).find([f"{i}-{j}" for i in range(2000) for j in range(4)])
+    assert len(found) >= 80 and len(found) % 4 == 0 and not capsys.readouterr().err
+    assert all((x == int(key.split("-")[0])).all() and len(x) == 5000 for key, x in found.items())
 
 
 @pytest.mark.slow
@@ -150,7 +148,7 @@ def test_the_numbers_of_a_run_do_not_depend_on_the_cache_or_on_a_resume(settings
     live, cold = train("live", cache="off"), train("cold")
     assert cold[:2] == live[:2] and cold[0]["loss"] == pytest.approx(np.log(2), abs=1e-6)
     assert all(x == pytest.approx(y, abs=1e-5) for x, y in zip(cold, live, strict=True))
-    assert train("warm") == cold and not list((tmp_path / "live").glob("*.sqlite"))
+    assert train("warm") == cold and not list((tmp_path / "live").glob("reference*"))
     train("resumed", steps=3)
     shutil.rmtree(tmp_path / "shared")
     assert train("resumed") == cold
