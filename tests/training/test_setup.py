@@ -1,9 +1,13 @@
-"""By default a sample that is scored has room for a worked answer, and a run that could not learn is refused."""
+"""The defaults that setting up a run fills in, and the runs that it refuses."""
+
+import datetime
 
 import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError
+from jaxrl_lm.config import flatten, resolve
+from jaxrl_lm.training import set_up
 from tests import tiny
 from tests.helpers import trainer_for, vowels
 from tests.recipes.test_recipes import without_reports  # noqa: F401
@@ -45,3 +49,20 @@ def test_so_does_an_evaluation_even_of_a_run_that_sampled_only_for_its_report(se
 def test_a_warm_up_of_the_critic_must_leave_the_policy_a_step(settings_for):
     with pytest.raises(UserError, match="critic_warmup=50 covers all 50 steps"):
         trainer_for("vapo", settings_for(steps=50, reward__fn=vowels))
+
+
+def test_the_given_config_stays_as_it_is(settings_for):
+    settings = settings_for(data__path=[{"prompt": "1+1=", "answer": "2"}] * 4, max_new_tokens=None)
+    config = resolve(jaxrl_lm.get_config("grpo"), settings)
+    before = flatten(config)
+    filled = flatten(set_up(config, datetime.date.today()).config)
+    assert flatten(config) == before
+    for key in ("max_length", "max_new_tokens", "model.remat", "mesh.fsdp", "data.chat", "reward.fn"):
+        assert before[key] is None and filled[key] is not None
+
+
+@pytest.mark.parametrize("stream", [True, False, None])
+def test_a_resumed_run_streams_its_rows_if_it_was_told_to(settings_for, stream):
+    config = resolve(jaxrl_lm.get_config("dpo"), settings_for())
+    setup = set_up(config, datetime.date.today(), stored={"config": {"data": {"stream": stream}}})
+    assert (setup.data.stream is not None) == bool(stream)
