@@ -91,7 +91,7 @@ class Dataset:
         if self.stream:
             self.stream.prefetch(self.order.batch(position))
 
-    def report_cuts(self, examples: Sequence[Example]) -> dict[str, int]:
+    def report_cuts(self, examples: Sequence[Example]) -> Mapping[str, int]:
         """Reports which of a step's streamed rows were truncated or dropped, and returns the counts to log."""
         return self.stream.report_drawn(examples) if self.stream else {}
 

@@ -441,7 +441,7 @@ class ArrayFiles:
         if self._has_failed:
             return
         name = next(iter(arrays))
-        checksums = {key: str(zlib.crc32(x)) for key, x in arrays.items()}
+        checksums = {key: str(zlib.crc32(x.tobytes())) for key, x in arrays.items()}
         with self._tolerating_failure(name):
             self._folder.mkdir(parents=True, exist_ok=True)
             partial = self._folder / f".{uuid.uuid4().hex}.partial"  # Another process may be writing the same file.
@@ -458,7 +458,7 @@ class ArrayFiles:
         with self._tolerating_failure(name), self._open(name) as file:
             arrays = {key: file.get_tensor(key) for key in keys}
             checksums = file.metadata() or {}
-            if any(checksums.get(key) != str(zlib.crc32(x)) for key, x in arrays.items()):
+            if any(checksums.get(key) != str(zlib.crc32(x.tobytes())) for key, x in arrays.items()):
                 raise safetensors.SafetensorError("an array does not match its checksum")
             return arrays
         return {}

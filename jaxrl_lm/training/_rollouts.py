@@ -238,7 +238,7 @@ class Rollouts:
             found = {name: x for name, x in found.items() if name in filler or name not in ("answer", "preference")}
             arrays = {name: x for name, x in filler.items() if name != "reward"} | found
         else:
-            arrays = {name: found.get(name, x).astype(x.dtype, copy=False) for name, x in filler.items()}
+            arrays = {name: (filler | found)[name].astype(x.dtype, copy=False) for name, x in filler.items()}
         return StreamBatch.of(groups, arrays | self.rows.arrays(groups, layout.shape))
 
     def _padded_shape(self, needed: Shape) -> Shape:

@@ -236,7 +236,7 @@ class Trainer:
         updates: Sequence[Arrays],
     ) -> dict[str, float]:
         """Collects what to log of the step that led to `state`. `measured` is by pass and stream."""
-        records = [count_work(self.setup, prepared.values())]
+        records: list[Mapping[str, float]] = [count_work(self.setup, prepared.values())]
         for stream, own in batch.streams.items():
             names = measured[0].get(stream, ())
             values = {name: float(np.mean([x[stream][name] for x in measured])) for name in names}

@@ -225,7 +225,7 @@ def describe_run(setup: Setup) -> dict[str, Any]:
 
 def next_record(stored: Mapping[str, Any], setup: Setup, done: int) -> dict[str, Any]:
     """Makes the record of a run that goes on after step `done`. `stored` is empty if it has never finished a step."""
-    record = describe_run(setup) | {
+    record: dict[str, Any] = describe_run(setup) | {
         "id": stored.get("id") or uuid.uuid4().hex,
         "head_meanings": {role: models.head_info_to_json(x) for role, x in head_meanings(setup).items()},
         "revisions": models.pinned_commits(),
