@@ -109,7 +109,8 @@ class Deadline:
         with self._lock:
             self._ends[self] = time.monotonic() + min(seconds, _LONGEST_SECONDS)
             _set_last_resort(min(self._ends.values()))
-        self._timer = asyncio.run_coroutine_threadsafe(expire(), _timer_loop())
+            loop = _timer_loop()  # Under the lock, or threads that start together would each make one.
+        self._timer = asyncio.run_coroutine_threadsafe(expire(), loop)
 
     def cancel(self) -> None:
         """Removes the deadline. Any thread may call this, and more than once."""

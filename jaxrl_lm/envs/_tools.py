@@ -7,10 +7,12 @@ import itertools
 import json
 import numbers
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import referencing
+from jsonschema import Draft202012Validator, validators
 
 from jaxrl_lm.answers import after_reasoning
 from jaxrl_lm.data import short_repr
@@ -171,23 +173,27 @@ def _as_declared(text: str, schema: dict[str, Any]) -> Any:
     return text if _fits(text, schema) else _parse_value(text)
 
 
-_TYPES = {"string": str, "integer": int, "number": int | float, "boolean": bool, "array": list, "object": dict}
+def _or_null(keyword: str) -> Callable[..., Iterable[Any]]:
+    """Returns a keyword's check, extended by the `nullable` that `get_json_schema` writes and JSON Schema lacks."""
+    check = Draft202012Validator.VALIDATORS[keyword]
+
+    def check_unless_null(validator: Any, expected: Any, value: Any, schema: dict[str, Any]) -> Iterable[Any]:
+        return () if value is None and schema.get("nullable") else check(validator, expected, value, schema)
+
+    return check_unless_null
+
+
+_Validator = validators.extend(
+    Draft202012Validator,
+    {keyword: _or_null(keyword) for keyword in ("type", "enum", "anyOf")},
+    # JSON Schema counts 2.0 as an integer, but a Python function that asks for an `int` does not.
+    type_checker=Draft202012Validator.TYPE_CHECKER.redefine("integer", lambda _, x: type(x) is int),
+)
 
 
 def _fits(value: Any, schema: dict[str, Any]) -> bool:
-    """Checks the type and the choices that `get_json_schema` gives an argument, and the items of a list."""
-    if value is None and schema.get("nullable"):
-        return True
-    if "anyOf" in schema:
-        return any(_fits(value, x) for x in schema["anyOf"])
-    kinds = [schema["type"]] if isinstance(schema.get("type"), str) else schema.get("type", [])
-    if kinds and not any(
-        isinstance(value, _TYPES.get(x, ())) and isinstance(value, bool) == (x == "boolean") for x in kinds
-    ):
-        return False
-    if isinstance(value, list) and not all(_fits(x, schema.get("items", {})) for x in value):
-        return False
-    return value in schema.get("enum", [value])
+    """Validates a value against a JSON schema. With an empty registry, no `$ref` is ever fetched."""
+    return bool(_Validator(schema, registry=referencing.Registry()).is_valid(value))
 
 
 def _to_json(value: Any) -> Any:

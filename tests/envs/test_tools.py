@@ -7,11 +7,12 @@ from fractions import Fraction
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from referencing.exceptions import Unresolvable
 
 from jaxrl_lm import UserError
 from jaxrl_lm.envs import Arithmetic, Renderer, Tools, calculator
 from jaxrl_lm.envs._environment import as_reset_result
-from jaxrl_lm.envs._tools import CALL_TAGS
+from jaxrl_lm.envs._tools import CALL_TAGS, _fits
 from jaxrl_lm.models import TOOL_CALL_FORMAT, Tokenizer
 from tests import tiny
 from tests.helpers import SMOLLM2
@@ -36,6 +37,17 @@ async def invert(numbers: list[float]):
     """
     await asyncio.sleep(0)
     return {"inverses": [1 / x for x in numbers]}
+
+
+def place(point: tuple[int, str], sizes: dict[str, int] | None = None, tags: list[str | None] | int | None = None):
+    """Takes nested arguments.
+
+    Args:
+        point: A number and a name.
+        sizes: Numbers by name.
+        tags: Names, or a count.
+    """
+    return "placed"
 
 
 def call(name, **arguments):
@@ -149,6 +161,31 @@ def test_long_messages_take_little_time(piece):
     env, start = started()[0], time.process_time()
     env.step("<tool_call>" + piece * 20_000)
     assert time.process_time() - start < 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "misfit"),
+    [
+        ({"sizes": {"a": 1}, "tags": ["a", None]}, None),
+        ({"sizes": None, "tags": None}, None),
+        ({"point": None}, "point"),
+        ({"point": ["a", 1]}, "point"),
+        ({"sizes": {"a": "1"}}, "sizes"),
+        ({"tags": 2.0}, "tags"),
+        ({"tags": [1]}, "tags"),
+    ],
+)
+def test_nested_arguments_are_validated(arguments, misfit):
+    env = Tools([place])
+    env.reset(seed=0, options={"prompt": "Hi"})
+    [result] = env.step(call("place", **{"point": [1, "a"]} | arguments))[0]
+    assert result["content"].startswith(f"Error: {misfit} must fit" if misfit else "placed")
+
+
+def test_a_reference_in_a_schema_is_never_fetched(tmp_path):
+    (tmp_path / "schema.json").write_text("{}")
+    with pytest.raises(Unresolvable):
+        _fits(1, {"$ref": (tmp_path / "schema.json").as_uri()})
 
 
 def test_results_name_their_calls():
