@@ -175,26 +175,26 @@ class PlayedEpisode(NamedTuple):
     turns: list[Turn]
 
 
-async def in_environment(row: Row, lm: LM, held_out: bool, *, game: EnvSettings) -> Group:
+async def in_environment(row: Row, lm: LM, held_out: bool, *, env_settings: EnvSettings) -> Group:
     """Plays a group of episodes of the row's problem. Each turn's reward lies on its last action."""
-    return Group(x.episode for x in await play_group(row, lm, game, held_out))
+    return Group(x.episode for x in await play_group(row, lm, env_settings, held_out))
 
 
-async def branched(row: Row, lm: LM, held_out: bool, rng: np.random.Generator, *, game: EnvSettings) -> Group:
+async def branched(row: Row, lm: LM, held_out: bool, rng: np.random.Generator, *, env_settings: EnvSettings) -> Group:
     """Plays one episode, and then a group that branches from it at a uniformly drawn turn, as REFUEL does.
 
     `branch_weight` is the importance weight under which each turn counts as one in `max_turns`, however long its
     episode.
     """
-    [pilot] = await play_group(row, lm.using(n=1, log=False), game, held_out)
+    [pilot] = await play_group(row, lm.using(n=1, log=False), env_settings, held_out)
     turn = int(rng.integers(len(pilot.turns)))
     shared = [x.action for x in pilot.turns[:turn]]
     shared_logp = pilot.episode.sampler_logp[: sum(map(len, shared))]
     episodes = []
-    for played in await play_group(row, lm, game, held_out, shared):
+    for played in await play_group(row, lm, env_settings, held_out, shared):
         logp = played.episode.sampler_logp  # An environment that does not repeat itself may end before the branch.
         episodes.append(played.episode.replace(sampler_logp=shared_logp[: len(logp)] + logp[len(shared_logp) :]))
-    return Group(episodes, branch_turn=turn, branch_weight=len(pilot.turns) / game.max_turns)
+    return Group(episodes, branch_turn=turn, branch_weight=len(pilot.turns) / env_settings.max_turns)
 
 
 async def with_fresh_seed(row: Row, lm: LM, rng: np.random.Generator, *, program: Any, seeds: range) -> list[Group]:
@@ -205,15 +205,15 @@ async def with_fresh_seed(row: Row, lm: LM, rng: np.random.Generator, *, program
 
 
 async def play_group(
-    row: Row, lm: LM, game: EnvSettings, held_out: bool, shared: Sequence[list[int]] = ()
+    row: Row, lm: LM, env_settings: EnvSettings, held_out: bool, shared: Sequence[list[int]] = ()
 ) -> list[PlayedEpisode]:
     """Plays the row's problem `lm.group_size` times, side by side. The episodes begin with the turns in `shared`."""
     args = reset_args(row, held_out)
-    async with open_workers(game.factory, args, lm.group_size, lm.abort) as envs:
+    async with open_workers(env_settings.factory, args, lm.group_size, lm.abort) as envs:
         resets = await _gather(env.reset() for env in envs)
         with _naming_environment(envs[0]):
-            renderer = _make_renderer(args, resets, lm, game.chat)
-        return await _gather(_play(env, lm, game, renderer, shared) for env in envs)
+            renderer = _make_renderer(args, resets, lm, env_settings.chat)
+        return await _gather(_play(env, lm, env_settings, renderer, shared) for env in envs)
 
 
 def _make_renderer(args: ResetArgs, resets: Sequence[ResetResult], lm: LM, chat: bool) -> Renderer:
@@ -232,10 +232,10 @@ def _make_renderer(args: ResetArgs, resets: Sequence[ResetResult], lm: LM, chat:
 
 
 async def _play(
-    env: EnvWorker, lm: LM, game: EnvSettings, renderer: Renderer, shared: Sequence[list[int]]
+    env: EnvWorker, lm: LM, env_settings: EnvSettings, renderer: Renderer, shared: Sequence[list[int]]
 ) -> PlayedEpisode:
     """Plays one episode to its end. Its first turns are the given actions in `shared`, and the others are sampled."""
-    history, context = History(renderer, game.history), np.array(renderer.opening())
+    history, context = History(renderer, env_settings.history), np.array(renderer.opening())
     so_far: Episode | list[int] = renderer.opening()
     turns: list[Turn] = []
     while True:
@@ -245,7 +245,7 @@ async def _play(
             [episode] = await lm.sample(so_far, n=1)
         action = episode._context[len(context) :].tolist()
         text = renderer.read(context, action, lm.stop_ids)
-        is_last = len(turns) + 1 == game.max_turns
+        is_last = len(turns) + 1 == env_settings.max_turns
         outcome = await env.step(text, is_last)
         turns.append(Turn(action, str(text), outcome))
         if outcome.terminated or outcome.truncated or is_last:
@@ -259,7 +259,7 @@ async def _play(
     if not outcome.terminated:  # Its value is read after the last observation, if that fits or a method needs it.
         with _naming_environment(env):
             observed = episode.observe(history.add(action, str(text), outcome.observation))
-            if game.bootstraps:
+            if env_settings.bootstraps:
                 episode = _fit_context(observed, history, lm.max_length)
             elif len(observed._context) <= lm.max_length:
                 episode = observed

@@ -181,7 +181,9 @@ class RolloutSpec:
             return Program(rollouts.unscored)
         self._check_environment()
         game = configured_game(self._config, self._needs_next_state)
-        return Program(rollouts.branched if self._config.env.branch else rollouts.in_environment, {"game": game})
+        return Program(
+            rollouts.branched if self._config.env.branch else rollouts.in_environment, {"env_settings": game}
+        )
 
     def _scored(self) -> Program:
         if self._has_environment:
