@@ -14,42 +14,70 @@ __all__ = ["confidence_interval", "majority_at_k", "pass_at_k", "pass_hat_k"]
 def pass_at_k(correct: Sequence[bool], k: int) -> float:
     """pass@k, the chance that at least one of k samples is correct (Chen et al., 2021, arXiv:2107.03374).
 
+    Args:
+      correct: whether each of a prompt's n samples is correct. c of them are.
+      k: from 1 to n.
+
+    Returns:
+      `1 - comb(n - c, k) / comb(n, k)`.
+
     >>> pass_at_k([True, True, False, False, False], 2)
     0.7
     """
-    subsets = _subsets(len(correct), k)
+    subsets = _count_subsets(len(correct), k)
     return (subsets - math.comb(len(correct) - int(np.count_nonzero(correct)), k)) / subsets
 
 
 def pass_hat_k(correct: Sequence[bool], k: int) -> float:
-    """pass^k, the chance that all of k samples are correct (Yao et al., 2024, arXiv:2406.12045)."""
-    subsets = _subsets(len(correct), k)
+    """pass^k, the chance that all of k samples are correct (Yao et al., 2024, arXiv:2406.12045).
+
+    Args:
+      correct: whether each of a prompt's n samples is correct. c of them are.
+      k: from 1 to n.
+
+    Returns:
+      `comb(c, k) / comb(n, k)`.
+    """
+    subsets = _count_subsets(len(correct), k)
     return math.comb(int(np.count_nonzero(correct)), k) / subsets
 
 
 def majority_at_k(correct: Sequence[bool], answers: Sequence[Hashable | None], k: int) -> float:
     """maj@k, the chance that the most frequent answer of k samples is correct (Wang et al., 2022, arXiv:2203.11171).
 
-    It is the exact mean over all subsets of k. None does not vote, and a tie scores the share of tied answers that are
-    correct. An answer is as correct as the mean of the samples that give it.
+    Args:
+      correct: whether each of a prompt's n samples is correct. An answer is as correct as the mean of its samples.
+      answers: each sample's answer. None does not vote.
+      k: from 1 to n.
+
+    Returns:
+      The exact mean over all subsets of k samples. A tie scores the share of tied answers that are correct.
     """
-    _subsets(len(correct), k)
+    _count_subsets(len(correct), k)
     votes = collections.Counter(x for x in answers if x is not None)
     right = collections.Counter(x for x, good in zip(answers, correct, strict=True) if good and x is not None)
     counts = tuple(sorted(votes.values()))
-    return min(math.fsum(c / votes[x] * _win_chance(votes[x], counts, len(answers), k) for x, c in right.items()), 1.0)
+    total = math.fsum(c / votes[x] * _win_chance(votes[x], counts, len(answers), k) for x, c in right.items())
+    return min(total, 1.0)
 
 
 def confidence_interval(
     values: Sequence[float], *, confidence: float = 0.95, shares: bool = False
 ) -> tuple[float, float]:
-    """An interval for the mean of independent values, one for each prompt. It is Student's t, or NaN for one value.
+    """A confidence interval for the mean of independent values.
 
-    With `shares`, values lie from 0 to 1. Each end is then a quantile of the Beta distribution with the mean and
-    variance of a Bayesian bootstrap of the values and one more: 0 for the lower end, 1 for the upper. On values of 0
-    and 1 that is the Clopper-Pearson interval, and unlike Student's it keeps a width when no sample succeeds.
+    Args:
+      values: one for each prompt.
+      confidence: the level of the interval, between 0 and 1.
+      shares: the values lie from 0 to 1. Each end is then a quantile of the Beta distribution with the mean and
+        variance of a Bayesian bootstrap of the values and one more: 0 for the lower end, 1 for the upper. On values of
+        0 and 1 that is the Clopper-Pearson interval, and unlike Student's it keeps a width when no sample succeeds.
+
+    Returns:
+      The lower and the upper end. Without `shares` they are Student's `mean ± t std / sqrt(n)`, or NaN for one value.
     """
-    x, tail = np.asarray(values, float), (1 - confidence) / 2
+    x = np.asarray(values, float)
+    tail = (1 - confidence) / 2
     if not 0 < confidence < 1:
         raise ValueError(f"confidence must be between 0 and 1, not {confidence}")
     if shares:
@@ -63,6 +91,7 @@ def confidence_interval(
 
 
 def _lower_end(shares: np.ndarray, tail: float) -> float:
+    """The lower end of the interval for shares, with the probability `tail` below it."""
     x = np.append(shares, 0)
     if x.var() == 0:
         return 0.0
@@ -70,7 +99,8 @@ def _lower_end(shares: np.ndarray, tail: float) -> float:
     return float(special.betaincinv(size * x.mean(), size * (1 - x.mean()), tail))
 
 
-def _subsets(n: int, k: int) -> int:
+def _count_subsets(n: int, k: int) -> int:
+    """Counts the subsets of k among n samples, and refuses a k that has none."""
     if not 1 <= k <= n:
         raise ValueError(f"k must be from 1 to the number of samples, {n}, not {k}")
     return math.comb(n, k)
@@ -89,8 +119,9 @@ def _win_chance(own: int, counts: tuple[int, ...], n: int, k: int) -> float:
         ways = special.gammaln(size + 1) - special.gammaln(j + 1) - special.gammaln(size - j + 1)
         return np.exp(ways + special.xlogy(j, k / n) + special.xlog1py(size - j, -k / n))
 
-    others, total = list(counts), 0.0
+    others = list(counts)
     others.remove(own)
+    total = 0.0
     for votes in range(1, min(own, k) + 1):
         rivals = [taken(x)[: votes + 1] for x in others if x >= votes]
         harmless = taken(n - own - sum(x for x in others if x >= votes))

@@ -1,15 +1,39 @@
-"""The convention of losses, stages and metrics: positional parameters name arrays, keyword-only ones are settings."""
+"""The convention of losses, stages and metrics: positional parameters name arrays, keyword-only ones are settings.
+
+As an array's name says what shape it has, one decorator checks the shapes for all built-in functions.
+"""
 
 import contextlib
+import functools
 import inspect
+import math
+import numbers
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
+import chex
 import jax
+import jax.numpy as jnp
 
 from jaxrl_lm.errors import UserError
 
 EMPTY = inspect.Parameter.empty
+
+# The axes of each array that is not `[B, G, T]`. N and K may have any length.
+_AXES = {
+    **dict.fromkeys(("terminated", "bootstrap_value", "target_bootstrap_value", "kind", "answer"), "BG"),
+    **dict.fromkeys(("tool_calls", "win_rate"), "BG"),
+    **dict.fromkeys(("prompt_id", "pair_weight", "optimal_value", "consistency", "branch_turn", "branch_weight"), "B"),
+    **dict.fromkeys(("data_margin", "data_probability", "data_similarity"), "B"),
+    "preference": "BGG",
+    "ref_rewards": "BN",
+    "reward_terms": "BGK",
+}
+# Positional parameters that are no arrays of the batch, or that have more than one form.
+_UNCHECKED = ("count", "key", "state", "data_label")
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 def split_signature(fn: Callable[..., Any], name: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -21,9 +45,66 @@ def split_signature(fn: Callable[..., Any], name: str) -> tuple[dict[str, Any], 
     return arrays, {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
 
 
+def assert_shapes(mask: jax.Array, **arrays: Any) -> None:
+    """Asserts that each array has the axes that its name stands for, with the lengths that `mask` gives them.
+
+    None, a single number and an axis of length 1 pass, as they broadcast without doubt. A missing axis does not: a
+    `[B, G]` advantage would be spread over the wrong axes whenever their lengths happen to match.
+    """
+    lengths = dict(zip("TGB", reversed(mask.shape), strict=False))  # Under `vmap`, the first axes are gone.
+    for name, x in arrays.items():
+        if x is None or name in _UNCHECKED or math.prod(jnp.shape(x)) == 1:
+            continue
+        axes = [axis for axis in _AXES.get(name, "BGT") if axis in lengths or axis in "NK"]
+        allowed = [{lengths[axis], 1} if axis in lengths else None for axis in axes]
+        message = f"{name} must be [{', '.join(axes)}] for a mask of {list(mask.shape)}, not {list(jnp.shape(x))}"
+        chex.assert_shape(x, allowed, custom_message=message, include_default_message=False)
+
+
+def check_shapes(fn: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Decorates a function that takes `mask`, so that each call first runs `assert_shapes` on its arrays."""
+    signature = inspect.signature(fn)
+    names = split_signature(fn, fn.__name__)[0]
+
+    @functools.wraps(fn)
+    def checked(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        given = signature.bind(*args, **kwargs).arguments
+        assert_shapes(**{name: x for name, x in given.items() if name in names})
+        return fn(*args, **kwargs)
+
+    return checked
+
+
+def check_range(low: float, high: float = float("inf"), /, **settings: Any) -> None:
+    """Refuses a setting outside `[low, high]`. None passes, and so does an array, which is what a schedule gives."""
+    for name, x in settings.items():
+        is_valid = low <= float(x) <= high if isinstance(x, numbers.Real) else x is None or hasattr(x, "shape")
+        if not is_valid:
+            wanted = f"of at least {low}" if high == float("inf") else f"from {low} to {high}"
+            raise ValueError(f"{name} must be a number {wanted}, not {x!r}")
+
+
+def off_policy(loss: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Marks a loss that regresses on, or compares, episodes of any policy, so that stale samples need no weights."""
+    vars(loss)["is_off_policy"] = True
+    return loss
+
+
+def variant(name: str, loss: Callable[..., jax.Array], summary: str, /, **defaults: Any) -> Callable[..., jax.Array]:
+    """A loss under a paper's name, with that paper's defaults. It inherits the docstring's `Args:` and `Returns:`."""
+    paragraphs = (inspect.getdoc(loss) or "").split("\n\n")
+    inherited = [x for x in paragraphs if x.startswith(("Args:", "Returns:"))]
+    named = functools.partial(loss, **defaults)
+    vars(named).update(__name__=name, __doc__="\n\n".join([summary, *inherited]))
+    return named
+
+
 @contextlib.contextmanager
 def checked_indices() -> Iterator[None]:
-    """JAX clamps an index that is out of range, so in groups of one, episode 1 would silently be episode 0."""
+    """Makes a static index that is out of range an error.
+
+    JAX clamps it otherwise, so in groups of one, episode 1 would silently be episode 0.
+    """
     before = jax.config.values["jax_check_static_indices"]
     jax.config.update("jax_check_static_indices", True)
     try:

@@ -5,11 +5,13 @@ so the logits of all tokens never exist together. Where an action was chosen fro
 outside the set are `EXCLUDED`.
 """
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from jaxrl_lm.mdp import check_range, share_of
+from jaxrl_lm.mdp import share_of
+from jaxrl_lm.signatures import check_range
 
 __all__ = [
     "adaptive_kl",
@@ -28,32 +30,80 @@ EXCLUDED = -1e9
 
 
 def _kl(logits: jax.Array, other_logits: jax.Array) -> jax.Array:
+    chex.assert_equal_shape_suffix([logits, other_logits], 1)
     logp = jax.nn.log_softmax(logits)
     return (jnp.exp(logp) * (logp - jax.nn.log_softmax(other_logits))).sum(-1)
 
 
 def _extrapolate(strong: jax.Array, weak: jax.Array, alpha: jax.Array | float) -> jax.Array:
+    chex.assert_equal_shape_suffix([strong, weak], 1)
     return stop_gradient(alpha * strong + (1 - alpha) * weak)
 
 
 def ref_kl(logits: jax.Array, ref_logits: jax.Array) -> jax.Array:
-    """`KL(pi || ref)` at the state."""
+    """The KL divergence of the policy from the reference.
+
+    Args:
+      logits, ref_logits: `[..., vocabulary]`, of the policy and the reference.
+
+    Returns:
+      `[...]`, `KL(pi || ref) = sum_v pi(v) log(pi(v) / ref(v))`.
+    """
     return _kl(logits, ref_logits)
 
 
 def ref_forward_kl(logits: jax.Array, ref_logits: jax.Array) -> jax.Array:
-    """`KL(ref || pi)` at the state."""
+    """The KL divergence of the reference from the policy.
+
+    Args:
+      logits, ref_logits: `[..., vocabulary]`, of the policy and the reference.
+
+    Returns:
+      `[...]`, `KL(ref || pi) = sum_v ref(v) log(ref(v) / pi(v))`.
+    """
     return _kl(ref_logits, logits)
 
 
+def forward_kl(logits: jax.Array, teacher_logits: jax.Array) -> jax.Array:
+    """The KL divergence of a teacher from the policy, for `losses.distillation`.
+
+    Args:
+      logits, teacher_logits: `[..., vocabulary]`, of the policy and the teacher.
+
+    Returns:
+      `[...]`, `KL(teacher || pi) = sum_v teacher(v) log(teacher(v) / pi(v))`.
+    """
+    return _kl(teacher_logits, logits)
+
+
+def reverse_kl(logits: jax.Array, teacher_logits: jax.Array) -> jax.Array:
+    """The KL divergence of the policy from a teacher, for `losses.on_policy_distillation`.
+
+    Args:
+      logits, teacher_logits: `[..., vocabulary]`, of the policy and the teacher.
+
+    Returns:
+      `[...]`, `KL(pi || teacher) = sum_v pi(v) log(pi(v) / teacher(v))`.
+    """
+    return _kl(logits, teacher_logits)
+
+
 def collision_entropy(logits: jax.Array) -> jax.Array:
-    """`-log sum_v pi(v)^2` at the state."""
+    """The Rényi entropy of order 2, for `losses.wpo`.
+
+    Args:
+      logits: `[..., vocabulary]`, of the policy.
+
+    Returns:
+      `[...]`, `-log sum_v pi(v)^2`.
+    """
     return -jax.nn.logsumexp(2 * jax.nn.log_softmax(logits), -1)
 
 
 def _lowest(logits: jax.Array, count: jax.Array) -> jax.Array:
     """True on the `count` lowest logits. It finds the threshold bit by bit, as sorting a vocabulary is far slower."""
-    bits, sign = jax.lax.bitcast_convert_type(stop_gradient(logits).astype(jnp.float32), jnp.uint32), jnp.uint32(2**31)
+    bits = jax.lax.bitcast_convert_type(stop_gradient(logits).astype(jnp.float32), jnp.uint32)
+    sign = jnp.uint32(2**31)
     keys = jnp.where(bits >= sign, ~bits, bits | sign)  # These integers have the order of the floats.
 
     def refine(threshold: jax.Array, bit: jax.Array) -> tuple[jax.Array, None]:
@@ -66,7 +116,15 @@ def _lowest(logits: jax.Array, count: jax.Array) -> jax.Array:
 
 
 def clamped_entropy(logits: jax.Array, *, share: float = 0.4) -> jax.Array:
-    """AEnt's entropy of the softmax without the lowest `share` of the allowed tokens. The likeliest always stays."""
+    """AEnt's entropy without the least likely tokens (Shen, 2025, arXiv:2509.03493).
+
+    Args:
+      logits: `[..., vocabulary]`, of the policy.
+      share: the share of the allowed tokens that is left out. The likeliest always stays.
+
+    Returns:
+      `[...]`, `-sum_v p(v) log p(v)`, where p is the softmax over the tokens that stay.
+    """
     check_range(0, 1, share=share)
     excluded = (logits == EXCLUDED).sum(-1, keepdims=True)
     size = logits.shape[-1] - excluded
@@ -75,20 +133,19 @@ def clamped_entropy(logits: jax.Array, *, share: float = 0.4) -> jax.Array:
     return -(jnp.exp(logp) * logp).sum(-1)
 
 
-def forward_kl(logits: jax.Array, teacher_logits: jax.Array) -> jax.Array:
-    """`KL(teacher || pi)` at the state."""
-    return _kl(teacher_logits, logits)
-
-
-def reverse_kl(logits: jax.Array, teacher_logits: jax.Array) -> jax.Array:
-    """`KL(pi || teacher)` at the state."""
-    return _kl(logits, teacher_logits)
-
-
 def extrapolated_logp(
     teacher_logits: jax.Array, ref_logits: jax.Array, action: jax.Array, *, alpha: float = 1.2
 ) -> jax.Array:
-    """The action's log-probability under `softmax(alpha teacher + (1 - alpha) ref)`."""
+    """The target of Inverse-Q* (Xia et al., 2024, arXiv:2408.14874).
+
+    Args:
+      teacher_logits, ref_logits: `[..., vocabulary]`, of the teacher and the reference.
+      action: `[...]` token ids.
+      alpha: how far to go from the reference to the teacher. Above 1 it extrapolates.
+
+    Returns:
+      `[...]`, `log softmax(alpha teacher + (1 - alpha) ref)[action]`, without gradient.
+    """
     logp = jax.nn.log_softmax(_extrapolate(teacher_logits, ref_logits, alpha))
     return jnp.where(jnp.arange(logp.shape[-1]) == action[..., None], logp, 0).sum(-1)
 
@@ -96,17 +153,30 @@ def extrapolated_logp(
 def extrapolated_kl(
     logits: jax.Array, teacher_logits: jax.Array, ref_logits: jax.Array, *, alpha: float = 1.2
 ) -> jax.Array:
-    """`KL(pi || softmax(alpha teacher + (1 - alpha) ref)) / alpha`: AlignDistil's simple form of `adaptive_kl`."""
+    """AlignDistil's simple form of `adaptive_kl` (Zhang et al., 2025, arXiv:2503.02832).
+
+    Args:
+      logits, teacher_logits, ref_logits: `[..., vocabulary]`, of the policy, the teacher and the reference.
+      alpha: how far to go from the reference to the teacher. Above 1 it extrapolates.
+
+    Returns:
+      `[...]`, `KL(pi || softmax(alpha teacher + (1 - alpha) ref)) / alpha`.
+    """
     return _kl(logits, _extrapolate(teacher_logits, ref_logits, alpha)) / alpha
 
 
 def adaptive_kl(
     logits: jax.Array, teacher_logits: jax.Array, swapped_logits: jax.Array, *, scale: float = 15.0
 ) -> jax.Array:
-    """AlignDistil's `KL(pi || softmax(teacher + w (teacher - swapped))) / w`.
+    """AlignDistil's divergence from an extrapolated teacher (Zhang et al., 2025, arXiv:2503.02832).
 
-    The teacher is a DPO model, and `swapped` one trained on swapped labels. `w` is 0.001 plus `scale` times the L1
-    distance between their distributions, so the target goes furthest where they disagree most.
+    Args:
+      logits: `[..., vocabulary]`, of the policy.
+      teacher_logits, swapped_logits: `[..., vocabulary]`, of a DPO model and of one trained on swapped labels.
+      scale: `w = 0.001 + scale |softmax(teacher) - softmax(swapped)|_1`, so the target goes furthest where they differ.
+
+    Returns:
+      `[...]`, `KL(pi || softmax(teacher + w (teacher - swapped))) / w`.
     """
     distance = jnp.abs(jax.nn.softmax(teacher_logits) - jax.nn.softmax(swapped_logits)).sum(-1)
     weight = stop_gradient(scale * distance + 1e-3)

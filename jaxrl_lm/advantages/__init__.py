@@ -1,21 +1,42 @@
-"""Stages that estimate values and advantages. They follow the convention of losses, and return an array.
+"""Stages that estimate advantages and value targets, with the convention and the notation of `jaxrl_lm.losses`.
 
-An advantage is `[B, G, T]`, and 0 where `mask` is false.
+An advantage is `[B, G, T]`, and 0 where `mask` is false. `_groups` has those that compare the episodes of a group, and
+the stages that reweight any advantage. `_returns` has those from an episode's own returns, with or without a critic.
 """
 
-from jaxrl_lm.advantages._critics import a_lol, critic_advantage, critic_baseline, gae, lambda_return, vapo
-from jaxrl_lm.advantages._groups import canon, canon_length, dr_grpo, grpo, lite_ppo, qae, repo, rloo, seed_grpo
-from jaxrl_lm.advantages._returns import own_episodes, reinforce, remax, topr
-from jaxrl_lm.advantages._segments import segment_advantage
-from jaxrl_lm.advantages._turns import empg, turn_lambda_return
-from jaxrl_lm.advantages._values import optimal_value, success_advantage
-from jaxrl_lm.advantages._weights import (
+from jaxrl_lm.advantages._groups import (
+    canon,
+    canon_length,
+    dr_grpo,
     entropy_weight,
+    grpo,
     high_entropy,
+    lite_ppo,
+    qae,
+    repo,
+    rloo,
     sampler_correction,
     sampler_mask,
+    seed_grpo,
     whiten,
     whiten_uncertain,
+)
+from jaxrl_lm.advantages._returns import (
+    a_lol,
+    critic_advantage,
+    critic_baseline,
+    empg,
+    gae,
+    lambda_return,
+    optimal_value,
+    own_episodes,
+    reinforce,
+    remax,
+    segment_advantage,
+    success_advantage,
+    topr,
+    turn_lambda_return,
+    vapo,
 )
 
 __all__ = [

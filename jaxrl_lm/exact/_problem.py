@@ -1,4 +1,4 @@
-"""The enumerable token MDP and its solution by backward recursion, in NumPy float64."""
+"""The enumerable token MDP with its optimal policy and its Nash policy, in NumPy float64."""
 
 import dataclasses
 import functools
@@ -8,10 +8,11 @@ import numpy as np
 
 from jaxrl_lm.errors import UserError
 
-_MAX_ENTRIES = 100_000
+_MAX_ENTRIES = 100_000  # Of a table of states and tokens.
+_MIN_BETA = 0.01  # Of a game, whose solver takes steps of the size beta^2.
 
 
-def log_softmax(logits: np.ndarray) -> np.ndarray:
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
     return logits - np.logaddexp.reduce(logits, -1, keepdims=True)
 
 
@@ -39,7 +40,8 @@ class TokenMDP:
     def __post_init__(self) -> None:
         shape = len(self.prefixes), np.shape(self.reward)[-1]
         for name in ("ref_logits", "reward"):
-            object.__setattr__(self, name, table := np.asarray(getattr(self, name), np.float64))
+            table = np.asarray(getattr(self, name), np.float64)
+            object.__setattr__(self, name, table)
             if table.shape != shape or not np.isfinite(table).all():
                 raise UserError(f"{name} must be a finite array of the shape {list(shape)}, for [states, tokens].")
 
@@ -50,7 +52,7 @@ class TokenMDP:
 
     @functools.cached_property
     def next_state(self) -> np.ndarray:
-        """`[S, V]`, with -1 where the episode ends."""
+        """`[S, V]`, the state that each token leads to, with -1 where the episode ends."""
         rows = {prefix: row for row, prefix in enumerate(self.prefixes)}
         return np.array([[rows.get((*x, a), -1) for a in range(self.reward.shape[1])] for x in self.prefixes])
 
@@ -83,8 +85,8 @@ class TokenMDP:
         return np.where(self.mask, table[self.states, self.actions] if table.ndim == 2 else table[self.states], 0)
 
     def log_probabilities(self, logits: np.ndarray) -> np.ndarray:
-        """`[N]`, of each sequence under the policy with these `[S, V]` logits."""
-        return self.along(log_softmax(np.asarray(logits, np.float64))).sum(-1)
+        """`[N]`, the log-probability of each sequence under the policy with these `[S, V]` logits."""
+        return self.along(_log_softmax(np.asarray(logits, np.float64))).sum(-1)
 
     def kl(self, logits: np.ndarray, other_logits: np.ndarray) -> float:
         """The KL divergence of the first policy from the second, over whole sequences."""
@@ -102,16 +104,32 @@ class Solution:
 
 
 def random_mdp(vocab_size: int = 3, horizon: int = 3, *, seed: int = 0, token_rewards: bool = True) -> TokenMDP:
-    """A random reference, and random rewards: on every action or, without `token_rewards`, on the last."""
-    rng, shape = np.random.default_rng(seed), (len(_prefixes(vocab_size, horizon)), vocab_size)
+    """Makes a token MDP with a random reference and random rewards.
+
+    Args:
+      vocab_size, horizon: the number of tokens, and the most actions in an episode.
+      seed: of the random numbers.
+      token_rewards: reward every action. Otherwise only an episode's last one has a reward.
+
+    Returns:
+      A `TokenMDP` with normal logits and rewards, of the standard deviations 0.5 and 0.7.
+    """
+    rng = np.random.default_rng(seed)
+    shape = (len(_prefixes(vocab_size, horizon)), vocab_size)
     mdp = TokenMDP(horizon, rng.normal(0, 0.5, shape), rng.normal(0, 0.7, shape))
     return mdp if token_rewards else dataclasses.replace(mdp, reward=mdp.reward * (mdp.next_state < 0))
 
 
 def solve(mdp: TokenMDP, *, beta: float = 1.0, reference: bool = True) -> Solution:
-    """Q*, V* and the optimal policy. Without `reference` the objective is `E[R] + beta entropy`.
+    """Maximises `E[R] - beta KL(pi || ref)` by backward recursion.
 
-    At `beta=0` the values are hard maxima, and the policy shares itself among the best sequences as the reference does.
+    Args:
+      mdp: the problem.
+      beta: the KL strength. At 0 the values are hard maxima, and the best sequences keep their odds under `ref`.
+      reference: without it, the objective is `E[R] + beta entropy`.
+
+    Returns:
+      `Q = r + V(next state)`, `V = beta log sum_a ref(a) exp(Q(a) / beta)`, and the policy `ref exp((Q - V) / beta)`.
 
     >>> bandit = TokenMDP(1, ref_logits=np.zeros((1, 2)), reward=np.log([[1.0, 3.0]]))
     >>> np.exp(solve(bandit).logits).round(2).tolist()
@@ -119,7 +137,7 @@ def solve(mdp: TokenMDP, *, beta: float = 1.0, reference: bool = True) -> Soluti
     """
     if not beta >= 0:
         raise UserError(f"beta must be at least 0, not {beta}.")
-    prior = log_softmax(mdp.ref_logits) if reference else np.zeros_like(mdp.ref_logits)
+    prior = _log_softmax(mdp.ref_logits) if reference else np.zeros_like(mdp.ref_logits)
     q, value = np.zeros_like(prior), np.zeros(len(prior) + 1)  # The last value is that of the end, state -1.
     tilt, log_mass = np.zeros_like(q), np.zeros_like(value)  # At beta=0, the prior's mass on the best continuations.
     for s in reversed(range(len(prior))):
@@ -127,4 +145,44 @@ def solve(mdp: TokenMDP, *, beta: float = 1.0, reference: bool = True) -> Soluti
         value[s] = beta * np.logaddexp.reduce(prior[s] + q[s] / beta) if beta else q[s].max()
         tilt[s] = q[s] / beta if beta else np.where(q[s] == value[s], log_mass[mdp.next_state[s]], -np.inf)
         log_mass[s] = np.logaddexp.reduce(prior[s] + tilt[s])
-    return Solution(q, value[:-1], log_softmax(prior + tilt))
+    return Solution(q, value[:-1], _log_softmax(prior + tilt))
+
+
+def cyclic_preference(mdp: TokenMDP) -> np.ndarray:
+    """Makes a preference that no reward can express: the sequences are rock, paper and scissors in turn.
+
+    Args:
+      mdp: the problem, with N `sequences`.
+
+    Returns:
+      `[N, N]`, where `P_ij` is 0.5, 0.95 or 0.05 if `(i - j) mod 3` is 0, 1 or 2.
+    """
+    hands = np.arange(len(mdp.sequences))
+    return np.array([0.5, 0.95, 0.05])[(hands[:, None] - hands) % 3]
+
+
+def solve_game(mdp: TokenMDP, preference: np.ndarray, *, beta: float = 1.0) -> Solution:
+    """Finds the regularised Nash policy of a preference game (Munos et al., 2023, arXiv:2312.00886).
+
+    Args:
+      mdp: the problem, with N `sequences`. Its rewards play no part.
+      preference: `[N, N]`, the probability that sequence i beats sequence j.
+      beta: the KL strength, at least 0.01.
+
+    Returns:
+      The one `pi` that is proportional to `ref exp(P(y beats pi) / beta)`, with Q and V of the reward `P(y beats pi)`.
+    """
+    size = len(mdp.sequences)
+    game = np.asarray(preference, np.float64)
+    if game.shape != (size, size) or not (np.allclose(game + game.T, 1) and game.min() >= 0):
+        raise UserError(f"preference must be [{size}, {size}] probabilities with P[i, j] + P[j, i] = 1.")
+    if not beta >= _MIN_BETA:
+        raise UserError(f"A game needs a beta of at least {_MIN_BETA}, not {beta}.")
+    # Mirror descent on both players. At this step size it contracts, since |P - 1/2| is at most 1/2.
+    step_size = min(beta**2, 0.5)
+    logp = ref = mdp.log_probabilities(mdp.ref_logits)
+    while abs((best := _log_softmax(ref + game @ np.exp(logp) / beta)) - logp).max() > 1e-9:
+        logp = _log_softmax(logp + step_size * (best - logp))
+    reward = np.zeros_like(mdp.reward)
+    reward[mdp.next_state < 0] = game @ np.exp(logp)
+    return solve(dataclasses.replace(mdp, reward=reward), beta=beta)

@@ -1,59 +1,141 @@
-"""Losses as bare functions: positional parameters name arrays, keyword-only ones are hyperparameters."""
+"""Losses as bare functions: positional parameters name arrays, keyword-only ones are hyperparameters.
 
-from jaxrl_lm.losses._anchored import apo_down, apo_zero, apo_zero_unpaired, bco_pair, kto, nca_pair, sppo_hard
-from jaxrl_lm.losses._consistency import dqo, oreo, oreo_step, shiq
-from jaxrl_lm.losses._critics import ilql, monte_carlo_returns, success_critic, vas
-from jaxrl_lm.losses._distillation import (
-    aligndistil,
-    direct_advantage,
-    distillation,
-    inverse_q_star,
-    on_policy_distillation,
+Each returns a scalar. Arrays are `[B, G, T]`: B prompts, a group of G episodes for each, and T actions. In formulas,
+`pi` is the policy, `ref` the reference, `old` the policy before the step's first update, `r_t` an action's reward, R an
+episode's total reward, and `sg` stops the gradient.
+
+`_preference` has DPO and `_policy_gradients` has PPO and GRPO; each has a file of variants. `_self_play` has the games,
+`_bellman` the regressions on the Bellman equation, and `_supervised` SFT, distillation, reward models and critics.
+"""
+
+from jaxrl_lm.losses._bellman import (
+    a_star_po,
+    copg,
+    dqo,
+    dro,
+    oreo,
+    oreo_step,
+    path_consistency,
+    rebel,
+    rover,
+    shiq,
+    soft_q_learning,
+    tbrm,
 )
-from jaxrl_lm.losses._exploration import cream, nash_md, xpo
-from jaxrl_lm.losses._lists import curry_dpo, lipo, multi_preference
-from jaxrl_lm.losses._margins import cdpo, discopop, exo_pair, ipo, robust_dpo, rso, soft_dpo, udpo
-from jaxrl_lm.losses._policy_gradients import (
+from jaxrl_lm.losses._policy_gradient_variants import (
     aent,
+    archer,
     canon,
+    clip_cov,
     dapo,
     dr_grpo,
-    grpo,
+    empg,
     gspo,
     high_entropy,
+    kl_cov,
     lite_ppo,
+    loop,
+    poad,
     ppo_max,
     qae,
+    refuel,
     reinforce_plus_plus,
     remax,
     repo,
     rloo,
     rto,
     seed_grpo,
+    segment_po,
     ttrl,
     unlikeliness,
     vapo,
 )
-from jaxrl_lm.losses._preference import dpo, online_dpo, rso_sampled
-from jaxrl_lm.losses._q_learning import path_consistency, rover, soft_q_learning
-from jaxrl_lm.losses._reference_free import alphapo, chosen_sft, cpo, cpo_ipo, orpo, simpo, slic
-from jaxrl_lm.losses._regularizers import (
+from jaxrl_lm.losses._policy_gradients import (
+    a_lol,
+    cispo,
     clamped_entropy_bonus,
     entropy_bonus,
     exact_kl_loss,
+    grpo,
     kl_loss,
+    needs_weights,
+    ppo,
+    reinforce,
+    simple_po,
     success_sft,
+    topr,
     value_loss,
 )
-from jaxrl_lm.losses._reward_models import preference_model, process_reward_model, reward_model
-from jaxrl_lm.losses._reweighted import alpha_dpo, aot, aot_unpaired, js_dpo, ld_dpo, sem_dpo, tdpo, wpo
-from jaxrl_lm.losses._self_play import accelerated_po, dno, inpo, iterated_dpo, p3o, rspo, sppo, win_rate_self_play
-from jaxrl_lm.losses._staleness import needs_weights
-from jaxrl_lm.losses._supervised import sft
-from jaxrl_lm.losses._surrogates import a_lol, cispo, ppo, reinforce, simple_po, topr
-from jaxrl_lm.losses._token_selection import clip_cov, kl_cov, segment_po
-from jaxrl_lm.losses._trajectory import a_star_po, copg, dro, rebel, tbrm
-from jaxrl_lm.losses._turns import archer, bc, empg, filtered_bc, loop, poad, refuel
+from jaxrl_lm.losses._preference import (
+    apo_down,
+    apo_zero,
+    apo_zero_unpaired,
+    bco_pair,
+    cdpo,
+    discopop,
+    dpo,
+    exo_pair,
+    ipo,
+    kto,
+    nca_pair,
+    online_dpo,
+    robust_dpo,
+    rso,
+    rso_sampled,
+    soft_dpo,
+    sppo_hard,
+    udpo,
+)
+from jaxrl_lm.losses._preference_variants import (
+    alpha_dpo,
+    alphapo,
+    aot,
+    aot_unpaired,
+    chosen_sft,
+    cpo,
+    cpo_ipo,
+    curry_dpo,
+    js_dpo,
+    ld_dpo,
+    lipo,
+    multi_preference,
+    orpo,
+    sem_dpo,
+    simpo,
+    slic,
+    tdpo,
+    wpo,
+)
+from jaxrl_lm.losses._self_play import (
+    accelerated_po,
+    cream,
+    dno,
+    inpo,
+    iterated_dpo,
+    nash_md,
+    p3o,
+    rspo,
+    sppo,
+    win_rate_self_play,
+    xpo,
+)
+from jaxrl_lm.losses._supervised import (
+    aligndistil,
+    bc,
+    direct_advantage,
+    distillation,
+    filtered_bc,
+    ilql,
+    inverse_q_star,
+    monte_carlo_returns,
+    on_policy_distillation,
+    preference_model,
+    process_reward_model,
+    reward_model,
+    sft,
+    success_critic,
+    vas,
+)
 
 __all__ = [
     "a_lol",

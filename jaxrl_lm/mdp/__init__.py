@@ -1,14 +1,17 @@
 """Building blocks for losses on the token-level MDP.
 
-Arrays have the shape `[B, G, T]`: B prompts, G episodes per prompt, T actions. `mask` is true on real actions.
+Arrays have the shape `[B, G, T]`: B prompts, a group of G episodes for each, and T actions. `mask` is true on real
+actions, and an episode without any is filler, which pads a batch. In formulas, `sg` stops the gradient.
+
+`_reductions` has the masked sums and means, `_ratios` the functions of log-probabilities, and `_returns` the returns
+and the soft Bellman equation.
 """
 
-from jaxrl_lm.mdp._bellman import bellman_residual, soft_advantage, soft_backup, soft_q, soft_value, td_target
-from jaxrl_lm.mdp._kinds import GREEDY, MISMATCHED, MIXTURE, OWN, REFERENCE, REPLAYED, is_auxiliary, of_kind
 from jaxrl_lm.mdp._ratios import (
     Comparison,
     decoupled_logp,
     episode_ratio,
+    implicit_return,
     implicit_reward,
     importance_ratio,
     is_clipped,
@@ -19,37 +22,53 @@ from jaxrl_lm.mdp._ratios import (
     log_odds,
 )
 from jaxrl_lm.mdp._reductions import (
+    GREEDY,
+    MISMATCHED,
+    MIXTURE,
+    OWN,
+    REFERENCE,
+    REPLAYED,
     Aggregate,
     any_differ,
     budget_mean,
     centered,
     deviations,
+    divide_by_std,
     episode_mean,
     episode_sum,
-    gaps,
     group_mean,
+    is_auxiliary,
     length_mean,
     masked_mean,
     masked_sum,
     mean_where,
-    over_std,
+    of_kind,
     pair_mean,
+    pairwise_gaps,
     real_pairs,
-    spread,
+    safe_scale,
+    share_of,
     standardized,
+    to_actions,
     token_mean,
-    unit_of,
 )
 from jaxrl_lm.mdp._returns import (
     at_last_action,
+    bellman_residual,
     discounted_returns,
+    ends_turn,
     is_last,
     lambda_returns,
     next_value,
     potential_shaping,
+    soft_advantage,
+    soft_backup,
+    soft_q,
+    soft_value,
+    starts_turn,
+    td_target,
+    turn_sum,
 )
-from jaxrl_lm.mdp._settings import check_range, share_of
-from jaxrl_lm.mdp._turns import ends_turn, starts_turn, turn_sum
 
 __all__ = [
     "at_last_action",

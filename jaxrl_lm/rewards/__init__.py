@@ -1,16 +1,35 @@
-"""Stages that transform rewards. They follow the convention of losses, and return an array.
+"""Stages that transform rewards, with the convention and the notation of `jaxrl_lm.losses`.
 
-One that takes `state` returns the new state too.
+One that takes `state` returns the new state too. `_shaping` has the KL penalties, costs and calibrations.
+`_comparisons` has votes and preferences within a group, and the ways to make one reward of several.
 """
 
-from jaxrl_lm.rewards._calibration import infalign, par, running_normalize
-from jaxrl_lm.rewards._costs import hapo, otc, overlong
-from jaxrl_lm.rewards._credit import dpo_credit
-from jaxrl_lm.rewards._groups import majority_vote, unlikeliness, z_score
-from jaxrl_lm.rewards._kl import adaptive_kl, exact_kl_penalty, kl_penalty
-from jaxrl_lm.rewards._objectives import lagrangian, maxmin, normalized_sum, weighted_sum
-from jaxrl_lm.rewards._preferences import bradley_terry, hard_preference, win_rate
-from jaxrl_lm.rewards._self_rewarding import rank_consistency, self_reward
+from jaxrl_lm.rewards._comparisons import (
+    bradley_terry,
+    hard_preference,
+    lagrangian,
+    majority_vote,
+    maxmin,
+    normalized_sum,
+    rank_consistency,
+    self_reward,
+    unlikeliness,
+    weighted_sum,
+    win_rate,
+    z_score,
+)
+from jaxrl_lm.rewards._shaping import (
+    adaptive_kl,
+    dpo_credit,
+    exact_kl_penalty,
+    hapo,
+    infalign,
+    kl_penalty,
+    otc,
+    overlong,
+    par,
+    running_normalize,
+)
 
 __all__ = [
     "adaptive_kl",

@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose
 from jaxrl_lm import exact, losses, rewards
 from jaxrl_lm.training._roles import Role, update_followers
 from tests import oracle
-from tests.losses.test_identities import MASK, REF, both
-from tests.losses.test_preferences import assert_same
+from tests.losses.test_bellman import MASK, REF, both
+from tests.losses.test_preference import assert_same
 from tests.oracle import MDP
 from tests.tiny import log_softmax
 

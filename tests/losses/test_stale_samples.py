@@ -10,6 +10,7 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm import UserError, advantages, losses, mdp, metrics
 from jaxrl_lm.config import resolve
+from jaxrl_lm.signatures import split_signature
 from jaxrl_lm.training import streams_for_run
 from tests import oracle, tiny
 from tests.policy_batches import apply, close, random_batch
@@ -138,6 +139,35 @@ def test_a_method_that_may_need_fresh_samples_is_refused_until_its_user_chooses(
     for choice in (True, False):
         [loss] = method_of(recipe, changes | {"rollout.lag_weights": choice}).losses
         assert ("sampler_logp" in loss.inputs) == choice
+
+
+NEED_WEIGHTS = """
+a_lol aent canon cispo clip_cov dapo dr_grpo empg filtered_bc grpo gspo high_entropy kl_cov kl_loss lite_ppo loop poad
+ppo ppo_max qae reinforce reinforce_plus_plus remax rloo rto seed_grpo segment_po simple_po success_sft ttrl
+unlikeliness vapo
+"""
+MAY_NEED_WEIGHTS = """
+archer bc cream dno inpo nash_md p3o preference_model refuel rspo sft sppo win_rate_self_play xpo
+"""
+NEED_NO_WEIGHTS = """
+a_star_po accelerated_po aligndistil alpha_dpo alphapo aot aot_unpaired apo_down apo_zero apo_zero_unpaired bco_pair
+cdpo chosen_sft clamped_entropy_bonus copg cpo cpo_ipo curry_dpo direct_advantage discopop distillation dpo dqo dro
+entropy_bonus exact_kl_loss exo_pair ilql inverse_q_star ipo iterated_dpo js_dpo kto ld_dpo lipo monte_carlo_returns
+multi_preference nca_pair on_policy_distillation online_dpo oreo oreo_step orpo path_consistency process_reward_model
+rebel repo reward_model robust_dpo rover rso rso_sampled sem_dpo shiq simpo slic soft_dpo soft_q_learning sppo_hard
+success_critic tbrm tdpo topr udpo value_loss vas wpo
+"""
+
+
+@pytest.mark.parametrize(
+    ("names", "wanted"),
+    [(NEED_WEIGHTS, True), (MAY_NEED_WEIGHTS, None), (NEED_NO_WEIGHTS, False)],
+    ids=["true", "unknown", "false"],
+)
+def test_which_losses_need_weights_on_stale_samples(names, wanted):
+    functions = {name: getattr(losses, name) for name in names.split()}
+    found = {name: losses.needs_weights(fn, split_signature(fn, name)[0]) for name, fn in functions.items()}
+    assert found == dict.fromkeys(functions, wanted)
 
 
 def test_the_metrics_tell_rounding_from_staleness():

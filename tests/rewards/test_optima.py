@@ -70,7 +70,7 @@ def test_a_binding_constraint_is_met_and_a_slack_one_ignored(threshold, equality
         reward, state = rewards.lagrangian(penalty, *with_expectation(terms, pi), state, **options)
         return reward[:, :4], state
 
-    path = ascend(stage, rewards._objectives._no_multipliers(1), steps=4000, beta=1.0)
+    path = ascend(stage, rewards._comparisons._no_multipliers(1), steps=4000, beta=1.0)
     assert path[2000:, 0].mean() == pytest.approx(expected, abs=1e-3)
 
 
@@ -87,7 +87,7 @@ def test_maxmin_reaches_the_policy_of_the_hardest_mixture(count):
         return np.log(REF) + centred @ ([k, 1 - k] if count == 2 else [1]) / BETA
 
     best = scipy.optimize.minimize_scalar(lambda k: logsumexp(logits(k)), bounds=(0, 1)).x
-    pi = ascend(stage, rewards._objectives._no_offsets(count), steps=40_000, rate=1e-3)[-1000:].mean(0)
+    pi = ascend(stage, rewards._comparisons._no_offsets(count), steps=40_000, rate=1e-3)[-1000:].mean(0)
     np.testing.assert_allclose(pi, softmax(logits(best)), atol=1e-3)
     assert np.ptp(pi @ centred) < 1e-3 < min(pi @ centred)
 

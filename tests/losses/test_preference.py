@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from jaxrl_lm import exact, losses, vocabulary
 from jaxrl_lm.mdp import masked_sum
 from tests import oracle
-from tests.losses.test_identities import LOGP, MASK, PARTITION, REF, VALUE, D, both
+from tests.losses.test_bellman import LOGP, MASK, PARTITION, REF, VALUE, D, both
 from tests.oracle import BETA, MDP
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -180,6 +180,26 @@ def test_lipo():
         )
 
     assert_same(lambda x: losses.lipo(x, 0 * scores, labels, scores > 0, beta=1), by_hand, scores)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "gains"),
+    [([40, 39, 0], [2.0**40, 2.0**39, 1]), ([200, 199, 0], [2.0**40, 2.0**39, 0]), ([1e30, 0, -1e30], [2.0**40, 0, 0])],
+)
+def test_lipo_keeps_the_ratios_of_gains_that_would_overflow(rewards, gains):
+    scores, mask = np.float32([[[1], [3], [2]]] * 2), np.ones((2, 3, 1), bool)
+    labels = np.float32([rewards, [1, 0.5, 0]])[..., None]
+    value, gradient = jax.value_and_grad(losses.lipo)(scores, 0 * scores, labels, mask, beta=1)
+
+    def by_hand(gains):
+        discounts, x = 1 / np.log2(1 + np.array([3, 1, 2])), scores[0, :, 0]
+        weights = np.maximum(np.subtract.outer(gains, gains), 0) * np.abs(np.subtract.outer(discounts, discounts))
+        slopes = weights / (1 + np.exp(np.subtract.outer(x, x)))
+        return (weights * np.logaddexp(0, -np.subtract.outer(x, x))).sum() / 2, (slopes.sum(0) - slopes.sum(1)) / 2
+
+    (large, large_slope), (small, small_slope) = by_hand(gains), by_hand([2, 2**0.5, 1])
+    assert value == pytest.approx(large + small, rel=1e-5)
+    np.testing.assert_allclose(gradient[..., 0], [large_slope, small_slope], rtol=1e-5)
 
 
 def test_multi_preference():

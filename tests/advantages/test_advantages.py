@@ -1,8 +1,5 @@
 """Each advantage against a hand calculation, or a plain loop that shares no code with it."""
 
-import doctest
-import importlib
-
 import jax
 import numpy as np
 import pytest
@@ -233,10 +230,3 @@ def test_votes_and_unlikeliness_as_advantages():
     )
     assert np.sign(voted[0]).tolist() == [-1, 1, 1, -1] and ranked[0, 1] > ranked[0, 0] > 0 > ranked[0, 2]
     assert not voted[1].any() and not ranked[1].any()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["advantages._critics", "advantages._groups", "losses._surrogates"])
-def test_docstring_examples(name):
-    failed, attempted = doctest.testmod(importlib.import_module(f"jaxrl_lm.{name}"))
-    assert attempted and not failed

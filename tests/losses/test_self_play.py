@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose
 from jaxrl_lm import UserError, exact, losses, rewards
 from jaxrl_lm.mdp import masked_sum
 from tests import oracle
-from tests.losses.test_identities import LOGP, MASK, REF, REWARD, VALUE, R, both
-from tests.losses.test_preferences import assert_same
+from tests.losses.test_bellman import LOGP, MASK, REF, REWARD, VALUE, R, both
+from tests.losses.test_preference import assert_same
 from tests.oracle import MDP, probabilities
 from tests.tiny import log_softmax
 

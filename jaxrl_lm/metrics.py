@@ -1,0 +1,376 @@
+"""Metrics of episodes, of policy gradients and of preferences.
+
+They follow the convention of `jaxrl_lm.losses`, and return a dictionary of scalars. A positional parameter with a
+default is filled only if the method computes that array anyway, so that a metric does not load a reference model.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_lm.mdp import (
+    OWN,
+    Comparison,
+    at_last_action,
+    deviations,
+    ends_turn,
+    episode_mean,
+    episode_sum,
+    group_mean,
+    implicit_return,
+    implicit_reward,
+    importance_ratio,
+    is_clipped,
+    masked_mean,
+    masked_sum,
+    mean_where,
+    of_kind,
+    real_pairs,
+    safe_scale,
+    token_mean,
+)
+from jaxrl_lm.signatures import assert_shapes, check_shapes
+
+__all__ = [
+    "critic",
+    "episodes",
+    "groups",
+    "labels",
+    "lags",
+    "log_ratios",
+    "on_policy",
+    "pairs",
+    "policy_gradient",
+    "preference_model",
+    "process_reward_model",
+    "reward_model",
+    "stale_samples",
+]
+
+
+def episodes(
+    mask: jax.Array,
+    terminated: jax.Array,
+    logp: jax.Array | None = None,
+    reward: jax.Array | None = None,
+    kind: jax.Array | None = None,
+    raw_reward: jax.Array | None = None,
+) -> dict[str, jax.Array]:
+    """Measures any batch of episodes.
+
+    Args:
+      mask: `[B, G, T]`, true on real actions.
+      terminated: `[B, G]`, false where a length limit cut the episode off.
+      logp: `[B, G, T]` log-probabilities of the actions under the policy.
+      reward, raw_reward: `[B, G, T]`. The source's `raw_reward`, from before any stage, is used if it is given.
+      kind: `[B, G]`. Episodes of any kind but 0 are left out.
+
+    Returns:
+      The mean `length`, the share that was `cut_off`, the mean `logp_per_token`, and the mean total `reward`.
+    """
+    reward = reward if raw_reward is None else raw_reward
+    assert_shapes(mask, terminated=terminated, logp=logp, reward=reward, kind=kind)
+    mask = of_kind(mask, kind)
+    result = {"length": episode_mean(mask.sum(-1), mask), "cut_off": episode_mean(~terminated, mask)}
+    if logp is not None:
+        result["logp_per_token"] = token_mean(logp, mask)
+    if reward is not None:
+        result["reward"] = episode_sum(reward, mask)
+    return result
+
+
+@check_shapes
+def on_policy(
+    logp: jax.Array,
+    sampler_logp: jax.Array,
+    mask: jax.Array,
+    ref_logp: jax.Array | None = None,
+    old_logp: jax.Array | None = None,
+    kind: jax.Array | None = None,
+) -> dict[str, jax.Array]:
+    """Measures how far the policy that drew the episodes is from the sampler and from the reference.
+
+    Args:
+      logp, sampler_logp, ref_logp: `[B, G, T]` log-probabilities under the policy, the sampler and the reference.
+      mask: `[B, G, T]`, true on real actions.
+      old_logp: `[B, G, T]`. It replaces `logp`, so that a step with several updates measures the policy that sampled.
+      kind: `[B, G]`. Episodes of any kind but 0 are left out.
+
+    Returns:
+      `sampler_gap`, the mean over tokens of `|log pi - log sampler|`. With a reference also `kl`, the mean over
+      episodes of `sum_t (log pi - log ref)`, an unbiased estimate of `KL(pi || ref)` over whole sequences, in nats.
+    """
+    logp = logp if old_logp is None else old_logp
+    mask = of_kind(mask, kind)
+    result = {"sampler_gap": token_mean(jnp.abs(logp - sampler_logp), mask)}
+    if ref_logp is not None:
+        result["kl"] = episode_sum(logp - ref_logp, mask)
+    return result
+
+
+@check_shapes
+def log_ratios(
+    logp: jax.Array,
+    sampler_logp: jax.Array,
+    mask: jax.Array,
+    ref_logp: jax.Array | None = None,
+    old_logp: jax.Array | None = None,
+    kind: jax.Array | None = None,
+) -> dict[str, jax.Array]:
+    """Measures what `on_policy` does, for episodes that may have been chosen, attached or given.
+
+    Args:
+      logp, mask, ref_logp, old_logp, kind: as in `on_policy`.
+      sampler_logp: `[B, G, T]`, and 0 on actions that were given.
+
+    Returns:
+      `sampler_gap` over the actions that were sampled and, with a reference, the `kl` of `on_policy` as `log_ratio`.
+      That estimates the KL only if the episodes are all of the role's samples, in their own context.
+    """
+    result = on_policy(logp, sampler_logp, jnp.logical_and(mask, sampler_logp != 0), None, old_logp, kind)
+    if ref_logp is not None:
+        result["log_ratio"] = on_policy(logp, sampler_logp, mask, ref_logp, old_logp, kind)["kl"]
+    return result
+
+
+@check_shapes
+def stale_samples(
+    logp: jax.Array,
+    sampler_logp: jax.Array,
+    lag: jax.Array,
+    mask: jax.Array,
+    ref_logp: jax.Array | None = None,
+    old_logp: jax.Array | None = None,
+) -> dict[str, jax.Array]:
+    """Measures what `on_policy` does, for episodes that were begun in earlier steps.
+
+    Args:
+      logp, sampler_logp, mask, ref_logp, old_logp: as in `on_policy`.
+      lag: `[B, G, T]`, how many steps ago each action was drawn.
+
+    Returns:
+      `sampler_gap` over the actions of this step, where it is only rounding, and `stale_gap` over the others, where it
+      also shows how far the policy has moved. Either is NaN without such actions. With a reference there is `kl`, an
+      unbiased estimate for the policies that drew the samples, and not for the present one.
+    """
+    logp = logp if old_logp is None else old_logp
+    is_stale = lag > 0
+    result = {}
+    for name, where in (("sampler_gap", mask & ~is_stale), ("stale_gap", mask & is_stale)):
+        result[name] = jnp.where(where.any(), on_policy(logp, sampler_logp, where)["sampler_gap"], jnp.nan)
+    if ref_logp is not None:
+        result["kl"] = on_policy(jnp.where(is_stale, sampler_logp, logp), sampler_logp, mask, ref_logp)["kl"]
+    return result
+
+
+@check_shapes
+def lags(lag: jax.Array, mask: jax.Array) -> dict[str, jax.Array]:
+    """Measures how stale the samples are.
+
+    Args:
+      lag, mask: `[B, G, T]`, how many steps ago each action was drawn, and whether it is real.
+
+    Returns:
+      The mean over actions as `lag`, and the maximum as `max_lag`.
+    """
+    return {"lag": token_mean(lag, mask), "max_lag": jnp.where(mask, lag, 0).max()}
+
+
+def policy_gradient(
+    logp: jax.Array,
+    entropy: jax.Array,
+    advantage: jax.Array,
+    mask: jax.Array,
+    old_logp: jax.Array | None = None,
+    kind: jax.Array | None = None,
+    *,
+    clip_low: float | None = None,
+    clip_high: float | None = None,
+    ratio: Comparison = importance_ratio,
+) -> dict[str, jax.Array]:
+    """Measures the entropy, and how often a surrogate clips.
+
+    Args:
+      logp, old_logp: `[B, G, T]` log-probabilities of the actions under the policy and the old policy.
+      entropy: `[B, G, T]`, the policy's entropy at each state.
+      advantage, mask: `[B, G, T]`, each action's advantage A, and whether the action is real.
+      kind: `[B, G]`. Episodes of any kind but 0 are left out.
+      clip_low, clip_high, ratio: as in `losses.ppo`. A run passes on the loss's own.
+
+    Returns:
+      The mean `entropy` per action. With `old_logp` and both clips also `clip_share`, the share of actions whose ratio
+      is beyond the clip on the side that their advantage favours.
+    """
+    assert_shapes(mask, logp=logp, entropy=entropy, old_logp=old_logp, kind=kind)
+    mask = of_kind(mask, kind)
+    result = {"entropy": token_mean(entropy, mask)}
+    if old_logp is not None and clip_low is not None and clip_high is not None:
+        assert_shapes(mask, advantage=advantage)  # Without a clip, a user's loss may take it in any shape.
+        result["clip_share"] = token_mean(is_clipped(ratio(logp, old_logp, mask), advantage, clip_low, clip_high), mask)
+    return result
+
+
+def groups(
+    reward: jax.Array, mask: jax.Array, kind: jax.Array | None = None, raw_reward: jax.Array | None = None
+) -> dict[str, jax.Array]:
+    """Measures how much the rewards vary within a group.
+
+    Args:
+      reward, mask, kind, raw_reward: as in `episodes`.
+
+    Returns:
+      `reward_std`, the mean over groups of `std R`, and `no_variance`, the share of groups where that is 0.
+    """
+    reward = reward if raw_reward is None else raw_reward
+    assert_shapes(mask, reward=reward, kind=kind)
+    mask = of_kind(mask, kind)
+    real = jnp.any(mask, -1)
+    total = masked_sum(reward, mask)
+    scale = safe_scale(total, real, -1)
+    _, variance = deviations(total / scale, real, -1)
+    std = (jnp.sqrt(variance) * scale)[:, 0]
+    return {"reward_std": group_mean(std, mask), "no_variance": group_mean(std == 0, mask)}
+
+
+@check_shapes
+def critic(baseline: jax.Array, returns: jax.Array, mask: jax.Array) -> dict[str, jax.Array]:
+    """Measures how well a critic predicts its targets.
+
+    Args:
+      baseline, returns, mask: `[B, G, T]`, the value before the step, its target, and whether the action is real.
+
+    Returns:
+      The mean `value`, and `explained_variance`, which is `1 - var(returns - baseline) / var(returns)`, or 0 if the
+      returns are all equal.
+    """
+    scale = safe_scale(returns, mask)
+    left, total = (deviations(x / scale, mask)[1].sum() for x in (returns - baseline, returns))
+    return {"value": token_mean(baseline, mask), "explained_variance": jnp.where(total > 0, 1 - left / total, 0)}
+
+
+def _is_positive(x: jax.Array) -> jax.Array:
+    """1 above 0, 0 below it, and 1/2 at 0."""
+    return (1 + jnp.sign(x)) / 2
+
+
+@check_shapes
+def pairs(
+    logp: jax.Array,
+    preference: jax.Array,
+    mask: jax.Array,
+    ref_logp: jax.Array | None = None,
+    *,
+    beta: float = 1.0,
+    length_normalize: bool = False,
+) -> dict[str, jax.Array]:
+    """Compares the most preferred episode of each group (chosen) with the least preferred (rejected).
+
+    Groups in which neither is preferred are left out, and their share is `tied`. If no group is left, the rest are NaN.
+
+    Args:
+      logp, ref_logp: `[B, G, T]` log-probabilities of the actions under the policy and the reference.
+      preference: `[B, G, G]`, the probability `P_ij` that episode i beats episode j.
+      mask: `[B, G, T]`, true on real actions.
+      beta, length_normalize: of the implicit reward `beta sum_t (log pi - log ref)`, as in `losses.dpo`.
+
+    Returns:
+      `chosen_logp` and `rejected_logp`, as the margin can rise while both fall. With a reference also `chosen_reward`,
+      `rejected_reward`, their `margin`, and `accuracy`, the share of positive margins with a zero counted as half.
+    """
+    real, rows = real_pairs(mask), jnp.arange(len(mask))
+    wins = mean_where(preference, real, -1)
+    best, worst = (jnp.argmax(jnp.where(real.any(-1), x, -jnp.inf), -1) for x in (wins, -wins))
+    compared = real.any((1, 2))
+    counted = compared & (best != worst)
+
+    total = masked_sum(logp, mask)
+    values = {"chosen_logp": total[rows, best], "rejected_logp": total[rows, worst]}
+    if ref_logp is not None:
+        reduce = masked_mean if length_normalize else masked_sum
+        returns = reduce(implicit_reward(logp, ref_logp, mask, beta=beta), mask)
+        chosen, rejected = returns[rows, best], returns[rows, worst]
+        values |= {"chosen_reward": chosen, "rejected_reward": rejected, "margin": chosen - rejected}
+        values["accuracy"] = _is_positive(chosen - rejected)
+    means = {name: jnp.where(counted.any(), mean_where(x, counted), jnp.nan) for name, x in values.items()}
+    return means | {"tied": mean_where(~counted, compared)}
+
+
+@check_shapes
+def labels(
+    logp: jax.Array,
+    ref_logp: jax.Array,
+    mask: jax.Array,
+    data_label: jax.Array | None = None,
+    kind: jax.Array | None = None,
+    *,
+    beta: float = 1.0,
+) -> dict[str, jax.Array]:
+    """Measures the implicit rewards of labelled responses.
+
+    Args:
+      logp, ref_logp: `[B, G, T]` log-probabilities of the actions under the policy and the reference.
+      mask: `[B, G, T]`, true on real actions.
+      data_label: `[B]` or `[B, G]`, above 0 on desirable episodes. Without it, each group's first is desirable.
+      kind: `[B, G]`, which marks auxiliary episodes.
+      beta: the scale of the implicit reward `beta sum_t (log pi - log ref)`.
+
+    Returns:
+      Its means `desirable_reward`, `undesirable_reward` and, with `kind`, `auxiliary_reward`. A mean over nothing is 0.
+    """
+    returns = implicit_return(logp, ref_logp, mask, beta=beta)
+    real = jnp.any(mask, -1)
+    label = jnp.ones((len(mask), 1)) if data_label is None else data_label.reshape(len(mask), -1)
+    good = jnp.pad(label > 0, [(0, 0), (0, real.shape[1] - label.shape[1])])
+    own = real if kind is None else real & (kind == OWN)
+    sets = {"desirable": own & good, "undesirable": own & ~good}
+    if kind is not None:
+        sets["auxiliary"] = real & ~own
+    return {f"{name}_reward": mean_where(returns, where) for name, where in sets.items()}
+
+
+@check_shapes
+def reward_model(value_after: jax.Array, mask: jax.Array) -> dict[str, jax.Array]:
+    """Measures how a reward model ranks pairs.
+
+    Args:
+      value_after, mask: `[B, 2, T]`, as in `losses.reward_model`.
+
+    Returns:
+      The mean `chosen_reward` and `rejected_reward`, their `margin`, and `accuracy`, with a tie as half right.
+    """
+    chosen, rejected = at_last_action(value_after, mask)[:, :2].T
+    real = jnp.any(mask[:, :2], -1).all(-1)
+    values = {"chosen_reward": chosen, "rejected_reward": rejected, "margin": chosen - rejected}
+    values["accuracy"] = _is_positive(chosen - rejected)
+    return {name: mean_where(x, real) for name, x in values.items()}
+
+
+@check_shapes
+def preference_model(logp: jax.Array, mask: jax.Array) -> dict[str, jax.Array]:
+    """Measures how a preference model judges pairs in both orders.
+
+    Args:
+      logp, mask: `[B, 2, T]`, as in `losses.preference_model`.
+
+    Returns:
+      The `accuracy` of the verdict averaged over both orders, and `consistency`, the share on which the orders agree.
+    """
+    lead = logp[:, 0, :2] - logp[:, 1, :2]
+    real = jnp.all(mask[:, :, :2], (1, 2))
+    values = {"accuracy": _is_positive(lead.sum(-1)), "consistency": _is_positive(lead.prod(-1))}
+    return {name: mean_where(x, real) for name, x in values.items()}
+
+
+@check_shapes
+def process_reward_model(
+    value_after: jax.Array, reward: jax.Array, turn: jax.Array, mask: jax.Array
+) -> dict[str, jax.Array]:
+    """Measures how a process reward model classifies steps.
+
+    Args:
+      value_after, reward, turn, mask: `[B, G, T]`, as in `losses.process_reward_model`.
+
+    Returns:
+      The `accuracy` over all steps, and `right_steps`, the share that is labelled right.
+    """
+    values = {"accuracy": _is_positive(value_after * (reward - 0.5)), "right_steps": reward}
+    return {name: mean_where(x, ends_turn(turn, mask)) for name, x in values.items()}
