@@ -31,5 +31,5 @@ async def dsp(row, lm, *, template="\nHint: {}\n", answers=4, temperature=0.7, l
 def get_config():
     config = jaxrl_lm.get_config("ppo")
     config.rollout.fn = dsp
-    config.stages.reward_3 = {"fn": "jaxrl_lm.rewards:adaptive_kl", "beta": 0.005, "target": 0.5}
+    config.stages.kl.update(fn="jaxrl_lm.rewards:adaptive_kl", beta=0.005, target=0.5)
     return config

@@ -66,6 +66,13 @@ def without_timing(metrics):
     return [{key: x for key, x in record.items() if key not in timing} for record in metrics]
 
 
+def stage(name, fn, output, order=None, **hyperparameters):
+    """The keys of a stage that rewrites `output`."""
+    return {
+        f"stages.{name}.{key}": x for key, x in {"fn": fn, "output": output, "order": order, **hyperparameters}.items()
+    }
+
+
 def flags(settings):
     return [f"--config.{key}={value}" for key, value in settings.items()]
 

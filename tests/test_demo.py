@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import jaxrl_lm
-from jaxrl_lm.recipes import _openings
 from tests.helpers import COMMAND, DISTILGPT2, SST2, run, without_compilation_cache
 
 
@@ -20,9 +19,10 @@ def test_the_demo_makes_reviews_positive_and_keeps_them_english(tmp_path, one_de
     start = time.perf_counter()  # Everything has been downloaded.
     run([*COMMAND, "train", "sentiment", "--workdir", tmp_path], env=without_compilation_cache())
     seconds = time.perf_counter() - start
+    config = jaxrl_lm.get_config("sentiment")
 
     def measure(model):
-        samples = jaxrl_lm.generate(_openings.held_out(), model, samples=16, max_new_tokens=12, seed=1, batch_size=8)
+        samples = jaxrl_lm.generate(config.eval.path, model, samples=16, max_new_tokens=12, seed=1, batch_size=8)
         texts = [x["prompt"] + response for x in samples for response in x["responses"]]
         positive = [x["score"] for labels in classify(texts, batch_size=32) for x in labels if x["label"] == "POSITIVE"]
         ids = [x["prompt_ids"] for x in samples], [x["token_ids"] for x in samples]
@@ -38,7 +38,7 @@ def test_the_demo_makes_reviews_positive_and_keeps_them_english(tmp_path, one_de
 
     before, after = measure(start_model), measure(jaxrl_lm.load_model(tmp_path / "model"))
     print(f"\nThe demo took {seconds:.0f} s.\nBefore: {before}\nAfter: {after}")
-    assert not {x["prompt"] for x in _openings.held_out()} & {x["prompt"] for x in _openings.training()}
+    assert not {x["prompt"] for x in config.eval.path} & {x["prompt"] for x in config.data.path}
     assert after["positive"] - before["positive"] >= 0.35 and after["kl"] <= 8
     assert after["gpt2_perplexity"] < 1.25 * before["gpt2_perplexity"]
     assert after["distinct_token_pairs"] > 0.75 * before["distinct_token_pairs"]

@@ -12,7 +12,7 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm.cli import main
 from jaxrl_lm.config import KEYS
-from jaxrl_lm.recipes import _names
+from jaxrl_lm.recipes import recipe_names
 from tests.helpers import DISTILGPT2, ROOT, run
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -57,7 +57,7 @@ def test_docstring_examples(name):
 def test_the_methods_page_is_what_the_command_prints_and_covers_every_recipe_and_loss(capsys):
     assert main(["methods", "--format", "markdown"]) == 0
     assert capsys.readouterr().out == (ROOT / "docs/methods.md").read_text(encoding="utf-8")
-    assert {x["name"] for x in jaxrl_lm.methods()} >= {*_names(), *jaxrl_lm.losses.__all__}
+    assert {x["name"] for x in jaxrl_lm.methods()} >= {*recipe_names(), *jaxrl_lm.losses.__all__}
 
 
 def test_links_lead_somewhere():

@@ -57,7 +57,7 @@ SETTINGS = {
         "optimizer.learning_rate": 5e-4,
         "roles.critic.optimizer.learning_rate": 3e-3,
         "stages.returns.gamma": 0.99,
-        "stages.reward_3.beta": 0.01,
+        "stages.kl.beta": 0.01,
         "loss.plus.value.clip": None,
     },
 }

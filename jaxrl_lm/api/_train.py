@@ -27,7 +27,7 @@ from jaxrl_lm.planning import plan_on, resolve_without_data
 from jaxrl_lm.recipes import get_config
 from jaxrl_lm.reports import is_incidental, report
 from jaxrl_lm.runtime import Model
-from jaxrl_lm.training import POLICY, RunFolder, build_streams, read_records, stored_run, with_stored_defaults
+from jaxrl_lm.training import POLICY, RunFolder, build_streams, read_records, resolve_resumed, stored_run
 
 Recipe: TypeAlias = str | os.PathLike[str] | ConfigDict | Mapping[str, Any]
 
@@ -67,11 +67,11 @@ def train(recipe: Recipe, workdir: str | os.PathLike[str], overrides: Mapping[st
     Returns:
       A `Run`, with the trained model and the metrics of every step.
     """
-    settings, overrides = flatten(_as_config(recipe)), flatten(overrides or {})
     folder = RunFolder(workdir)
     if record := on_leader(lambda: stored_run(folder)):
-        settings, overrides = with_stored_defaults(record, settings, overrides)
-    config = resolve(settings, overrides, get_config)
+        config = resolve_resumed(record, lambda: _as_config(recipe), overrides or {}, get_config)
+    else:
+        config = resolve(_as_config(recipe), overrides or {}, get_config)
     models = training.run_training(config, folder, write_report=lambda: report(folder.path))
     metrics, evaluations = on_leader(lambda: [read_records(folder.metrics), read_records(folder.evaluations)])
     return Run(folder.path, models.pop(POLICY), metrics, evaluations, models)

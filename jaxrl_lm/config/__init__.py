@@ -1,6 +1,12 @@
-"""The config: its keys, their checks, and the functions that it names."""
+"""A run's config: its keys, how a recipe and overrides resolve to one, and the functions that it names.
 
-from jaxrl_lm.config._functions import code_fingerprint, function_name, load_function, source_digests
+keys.toml      every key, with its kind, default and meaning
+_keys.py       what each kind accepts, and look-ups of keys
+_resolve.py    from a recipe and overrides to a checked, frozen config
+_functions.py  loads `FILE.py:NAME`, and digests the user's code
+"""
+
+from jaxrl_lm.config._functions import code_fingerprint, function_name, is_same_function, load_function, source_digests
 from jaxrl_lm.config._keys import (
     COUNT,
     DATA,
@@ -19,6 +25,7 @@ from jaxrl_lm.config._keys import (
     WEIGHT,
     Kind,
     check,
+    column_names,
     find_key,
     is_number,
     may_change,
@@ -30,15 +37,19 @@ from jaxrl_lm.config._keys import (
     template_variables,
 )
 from jaxrl_lm.config._resolve import (
-    LINK,
+    ACCEPTS_NUMBERED_STAGES,
+    PLACE_KEYS,
     REQUIRED,
     DefaultRate,
     SameAs,
-    column_names,
+    Settings,
+    apply_overrides,
+    checked_config,
     flatten,
-    is_same_function,
     make_config,
+    numbered_place,
     parse_value,
     resolve,
+    stage_in_place_of,
     updated,
 )

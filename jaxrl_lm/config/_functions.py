@@ -1,4 +1,7 @@
-"""Loads the user's functions by name, and tells whether one has been edited."""
+"""Loads the functions that a config names, and digests their code, so that a resumed run can tell if it was edited.
+
+Runs store these digests. A change to how one is computed makes every stored run refuse to resume.
+"""
 
 import ast
 import contextlib
@@ -27,6 +30,12 @@ import numpy as np
 from jaxrl_lm.config._keys import may_change
 from jaxrl_lm.errors import UserError, describe_failure, did_you_mean, is_library
 
+# How far into wrappers and containers the user's functions are looked for.
+_MAX_DEPTH, _MAX_WIDTH = 4, 100
+_MUTATORS = {"add", "append", "clear", "discard", "extend", "insert", "pop", "remove", "setdefault", "update"}
+# By position and name, the arguments of `train` and `sweep` that say which runs there are and where they go.
+_RUN_ARGUMENTS = {"train": {1: "workdir"}, "sweep": {0: "recipes", 1: "workdir", 2: "over"}}
+
 
 def load_function(spec: Any, key: str) -> Callable[..., Any]:
     """The function that `FILE.py:NAME` or `module:NAME` names, or `spec` itself if it is one."""
@@ -41,12 +50,23 @@ def load_function(spec: Any, key: str) -> Callable[..., Any]:
     return fn
 
 
+def is_same_function(first: Any, second: Any) -> bool:
+    """Whether two values of a key such as `loss.fn` are the same function, each as a name or as an object."""
+    if first is None or second is None or first == second:
+        return bool(first == second)
+    try:
+        return load_function(first, "") == load_function(second, "")
+    except UserError:  # If the run uses that function, the error is reported when it is bound.
+        return False
+
+
 def _load_module(place: str, key: str) -> ModuleType:
     path = Path(place).expanduser().resolve()
     is_file = place.endswith(".py")
     if is_file and not path.is_file():
         raise UserError(f"{key}: the file {place} does not exist.")
-    if (folder := str(path.parent) if is_file else os.getcwd()) not in sys.path:
+    folder = str(path.parent) if is_file else os.getcwd()
+    if folder not in sys.path:
         sys.path.append(folder)  # So that the user's modules can import their neighbours.
     try:
         return _run_file(path, path.read_bytes()) if is_file else importlib.import_module(place)
@@ -58,7 +78,7 @@ def _load_module(place: str, key: str) -> ModuleType:
 
 @functools.cache
 def _run_file(path: Path, source: bytes) -> ModuleType:
-    """Runs a file once, however many functions it gives, and again after it has been edited."""
+    """Runs a file as a module: once, however many functions it gives, and again after it has been edited."""
     module = ModuleType(f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
@@ -67,12 +87,13 @@ def _run_file(path: Path, source: bytes) -> ModuleType:
 
 
 def function_name(spec: Any) -> str:
-    """A name for messages and records. It leaves out private modules, which a later version may rearrange."""
+    """A function's name for messages and records. It leaves out private modules, which a release may rearrange."""
     if isinstance(spec, str):
         return spec
     fn = _innermost(spec)
     module = getattr(fn, "__module__", None) or "builtins"
-    if module in sys.modules and getattr(sys.modules[module], "__spec__", True) is None and module != "__main__":
+    is_loaded_by_path = module != "__main__" and getattr(sys.modules.get(module), "__spec__", True) is None
+    if is_loaded_by_path:
         module = os.path.basename(sys.modules[module].__file__ or module)
     return f"{module.split('._')[0]}:{fn.__qualname__}"
 
@@ -88,7 +109,7 @@ def code_fingerprint(fn: Callable[..., Any]) -> str | None:
     """A digest of a user's function, of what it uses from its own file, and of the plain values it was built with.
 
     Comments and formatting do not count. Library code, which changes with each release, and code without source, give
-    None. Runs store this digest, so it must stay as it is. `source_digests` covers the rest of the user's files.
+    None. `source_digests` covers the rest of the user's files.
     """
     target = _innermost(fn)
     try:
@@ -104,15 +125,17 @@ def code_fingerprint(fn: Callable[..., Any]) -> str | None:
         unseen = ast.parse(inspect.getsource(sys.modules.get(target.__module__))).body  # type: ignore[arg-type]
     for tree in trees:  # The list grows as definitions are found.
         used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
-        trees += [statement for statement in unseen if _defines(statement) & used]
+        trees += [statement for statement in unseen if _defined_names(statement) & used]
         unseen = [statement for statement in unseen if statement not in trees]
 
     values = [cell.cell_contents for cell in getattr(target, "__closure__", None) or ()]
     values = [x for x in values if not isinstance(x, list | dict)]  # In a closure these are mostly caches and logs.
     while isinstance(fn, functools.partial):
-        values, fn = [*values, *fn.args, *fn.keywords.values()], fn.func
-    # A class's own attributes are in its source, apart from those that say where that is.
-    if not (inspect.isfunction(owner := getattr(fn, "__self__", fn)) or inspect.isclass(owner)):
+        values += [*fn.args, *fn.keywords.values()]
+        fn = fn.func
+    # Only an instance's attributes count. A class's are in its source, apart from those that give its location.
+    owner = getattr(fn, "__self__", fn)
+    if not (inspect.isfunction(owner) or inspect.isclass(owner)):
         values += getattr(owner, "__dict__", {}).values()
     parts = [*map(ast.unparse, trees), *(repr(x) for x in values if _is_plain(x))]
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()
@@ -124,16 +147,12 @@ def _is_plain(x: Any) -> bool:
     return x is None or isinstance(x, int | float | str)
 
 
-def _defines(statement: ast.stmt) -> set[str]:
+def _defined_names(statement: ast.stmt) -> set[str]:
     if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         return {statement.name}
     if isinstance(statement, ast.Assign | ast.AnnAssign):
         return {x.id for x in ast.walk(statement) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
     return set()
-
-
-_DEPTH, _WIDTH = 4, 100  # How far into wrappers and containers the user's functions are looked for.
-_MUTATORS = {"add", "append", "clear", "discard", "extend", "insert", "pop", "remove", "setdefault", "update"}
 
 
 def source_digests(fn: Any) -> dict[str, str]:
@@ -147,6 +166,11 @@ def source_digests(fn: Any) -> dict[str, str]:
 
 
 class _Sources:
+    """Collects the user's files behind a function: its own, and all that those import.
+
+    A notebook has no file, so its functions' code and the variables that they read are collected instead.
+    """
+
     def __init__(self) -> None:
         self._texts: list[tuple[str, str]] = []
         self._values: dict[str, Any] = {}  # The variables that a notebook's functions read.
@@ -156,7 +180,7 @@ class _Sources:
 
     def digests(self) -> dict[str, str]:
         values = [
-            (f"the variable {name}", _describe(x)) for name, x in self._values.items() if name not in self._mutated
+            (f"the variable {name}", _stable_repr(x)) for name, x in self._values.items() if name not in self._mutated
         ]
         digests: dict[str, str] = {}
         for name, text in sorted([*self._texts, *values]):
@@ -165,7 +189,7 @@ class _Sources:
 
     def add_object(self, x: Any, depth: int = 0) -> None:
         """Adds the source of a function, class or instance, and of those that it wraps or holds."""
-        if id(x) in self._seen or depth > _DEPTH:
+        if id(x) in self._seen or depth > _MAX_DEPTH:
             return
         self._seen[id(x)] = x
         if inspect.ismodule(x):
@@ -181,7 +205,7 @@ class _Sources:
                 self._add_notebook_class(x)
         if inspect.isfunction(x) and x.__closure__ and not is_library(x.__code__.co_filename):
             self._add_closure(x)
-        for part in itertools.islice(_parts(x), _WIDTH):
+        for part in itertools.islice(_callees(x), _MAX_WIDTH):
             self.add_object(part, depth + 1)
 
     def _add_closure(self, fn: Any) -> None:
@@ -191,7 +215,7 @@ class _Sources:
         mutated = _mutated_names(tree)
         for name, value in _closure(fn).items():
             if isinstance(value, dict | list | set | np.ndarray | jax.Array) and name not in mutated:
-                self._texts.append((f"the variable {name}", _describe(value)))
+                self._texts.append((f"the variable {name}", _stable_repr(value)))
 
     def _add_module(self, namespace: Mapping[str, Any]) -> None:
         path, name = Path(namespace.get("__file__") or ""), namespace.get("__name__")
@@ -215,7 +239,7 @@ class _Sources:
             self._texts.append((name, hashlib.sha256(content).hexdigest()))
             return True
         self._add_imports(tree, package, path.parent)
-        self._texts.append((name, ast.unparse(without_run_settings(tree))))
+        self._texts.append((name, ast.unparse(_without_run_settings(tree))))
         return True
 
     def _add_imports(self, tree: ast.AST, package: str | None, folder: Path) -> None:
@@ -227,12 +251,13 @@ class _Sources:
     def _add_notebook_function(self, fn: Any) -> None:
         codes = _code_objects(fn.__code__)
         if (tree := _parse_function(fn)) is None:
-            text = _describe([(code.co_code, code.co_names, code.co_consts) for code in codes])
+            text = _stable_repr([(code.co_code, code.co_names, code.co_consts) for code in codes])
         else:
             text = ast.unparse(tree)
             self._mutated |= _mutated_names(tree)
             self._add_imports(tree, None, Path.cwd())
-        self._texts.append((f"the function {fn.__qualname__}", text + _describe([fn.__defaults__, fn.__kwdefaults__])))
+        text += _stable_repr([fn.__defaults__, fn.__kwdefaults__])
+        self._texts.append((f"the function {fn.__qualname__}", text))
         for instruction in itertools.chain.from_iterable(map(dis.get_instructions, codes)):
             if instruction.opname == "LOAD_GLOBAL" and instruction.argval in fn.__globals__:
                 self._values[instruction.argval] = value = fn.__globals__[instruction.argval]
@@ -240,13 +265,13 @@ class _Sources:
 
     def _add_notebook_class(self, cls: Any) -> None:
         constants = {name: x for name, x in vars(cls).items() if not name.startswith("__")}
-        self._texts.append((f"the class {cls.__qualname__}", _describe(constants)))
+        self._texts.append((f"the class {cls.__qualname__}", _stable_repr(constants)))
         for x in (*vars(cls).values(), *cls.__bases__):
             self.add_object(x)
 
 
-def _parts(x: Any) -> Iterator[Any]:
-    """What an object may call."""
+def _callees(x: Any) -> Iterator[Any]:
+    """The objects that `x` wraps or holds, and so may call."""
     if isinstance(x, functools.partial):
         yield from (x.func, *x.args, *x.keywords.values())
     elif inspect.ismethod(x):
@@ -268,7 +293,7 @@ def _parts(x: Any) -> Iterator[Any]:
 
 def _closure(fn: Any) -> dict[str, Any]:
     cells = zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
-    return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}  # Some are still empty.
+    return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}  # A cell may be empty.
 
 
 def _parse_function(fn: Any) -> ast.AST | None:
@@ -282,7 +307,7 @@ def _parse_function(fn: Any) -> ast.AST | None:
 
 
 def _imported_names(tree: ast.AST, package: str | None) -> Iterator[str]:
-    """The absolute name of all that may be a module which the code imports, in any branch or function."""
+    """The absolute names that the code imports, in any branch or function. Not all of them are modules."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -317,6 +342,7 @@ def _code_objects(code: types.CodeType) -> list[types.CodeType]:
 
 
 def _mutated_names(tree: ast.AST) -> set[str]:
+    """The variables that a function's code rebinds outside itself, or changes in place."""
     names: set[str] = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Global | ast.Nonlocal):
@@ -327,14 +353,15 @@ def _mutated_names(tree: ast.AST) -> set[str]:
             owner = node.value
             while isinstance(owner, ast.Attribute | ast.Subscript):
                 owner = owner.value
-            names.update([owner.id] if isinstance(owner, ast.Name) else [])
+            if isinstance(owner, ast.Name):
+                names.add(owner.id)
     return names
 
 
-def _describe(x: Any, depth: int = 0) -> str:
+def _stable_repr(x: Any, depth: int = 0) -> str:
     """A value as text that is the same in every process. Other objects are known by their name or their type's."""
-    inner = functools.partial(_describe, depth=depth + 1)
-    if depth > 2 * _DEPTH:
+    inner = functools.partial(_stable_repr, depth=depth + 1)
+    if depth > 2 * _MAX_DEPTH:
         return ""
     if x is None or isinstance(x, int | float | str | bytes | range | Path | np.generic):
         return repr(x)
@@ -353,19 +380,18 @@ def _describe(x: Any, depth: int = 0) -> str:
     return x.__qualname__ if inspect.isroutine(x) or inspect.isclass(x) else type(x).__qualname__
 
 
-# For the functions that start runs, the arguments that say where these go and which of them there are.
-_ARGUMENTS = {"train": {1: "workdir"}, "sweep": {0: "recipes", 1: "workdir", 2: "over"}}
-
-
-def without_run_settings(tree: ast.Module) -> ast.AST:
-    """The file without its steps, seed, work directory and the like, if it is a recipe or starts a run."""
+def _without_run_settings(tree: ast.Module) -> ast.AST:
+    """A file's syntax tree without its steps, seed, work directory and the like, if it is a recipe or starts a run."""
     is_recipe = any(isinstance(x, ast.FunctionDef) and x.name == "get_config" for x in tree.body)
-    starts_run = any(isinstance(x, ast.Call) and _called(x) in _ARGUMENTS for x in ast.walk(tree))
-    names_us = any("jaxrl_lm" in ast.unparse(x) for x in ast.walk(tree) if isinstance(x, ast.Import | ast.ImportFrom))
-    return _Remover().visit(tree) if names_us and (is_recipe or starts_run) else tree
+    starts_run = any(isinstance(x, ast.Call) and _called_name(x) in _RUN_ARGUMENTS for x in ast.walk(tree))
+    imports = [x for x in ast.walk(tree) if isinstance(x, ast.Import | ast.ImportFrom)]
+    imports_jaxrl_lm = any("jaxrl_lm" in ast.unparse(x) for x in imports)
+    return _SettingsRemover().visit(tree) if imports_jaxrl_lm and (is_recipe or starts_run) else tree
 
 
-class _Remover(ast.NodeTransformer):
+class _SettingsRemover(ast.NodeTransformer):
+    """Removes the settings that another seed, or a resumed run, may change."""
+
     def visit_Dict(self, node: ast.Dict) -> ast.AST:
         kept = [i for i, key in enumerate(node.keys) if not (isinstance(key, ast.Constant) and _is_setting(key.value))]
         node.keys, node.values = [node.keys[i] for i in kept], [node.values[i] for i in kept]
@@ -390,15 +416,15 @@ class _Remover(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        arguments = _ARGUMENTS.get(_called(node), {})
+        arguments = _RUN_ARGUMENTS.get(_called_name(node), {})
         node.args = [x for i, x in enumerate(node.args) if i not in arguments]
         node.keywords = [x for x in node.keywords if x.arg not in arguments.values()]
-        if _called(node) in ("dict", "update"):
+        if _called_name(node) in ("dict", "update"):
             node.keywords = [x for x in node.keywords if not _is_setting(x.arg)]
         return self.generic_visit(node)
 
 
-def _called(node: ast.Call) -> str:
+def _called_name(node: ast.Call) -> str:
     return node.func.attr if isinstance(node.func, ast.Attribute) else getattr(node.func, "id", "")
 
 

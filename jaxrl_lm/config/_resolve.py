@@ -1,6 +1,7 @@
-"""Builds a run's config from defaults, a recipe and overrides, and checks it."""
+"""Builds a run's config from the defaults, a recipe and overrides, checks it, and freezes it."""
 
 import ast
+import contextvars
 import numbers
 import os
 import re
@@ -10,89 +11,74 @@ from typing import Any, TypeAlias
 from flax.traverse_util import unflatten_dict
 from ml_collections import ConfigDict
 
-from jaxrl_lm.config import _keys as _keys_env
-from jaxrl_lm.config import _keys as _keys_reward
-from jaxrl_lm.config._functions import function_name, load_function
+from jaxrl_lm.config._functions import is_same_function
 from jaxrl_lm.config._keys import (
-    COLUMNS,
-    FUNCTION_SECTIONS,
     KEYS,
     METHOD_SECTIONS,
-    ROLE_KEYS,
+    MODEL_OPTIONS,
+    REWARD_SOURCES,
     STREAM_KEYS,
+    check,
     find_key,
+    is_function_key,
     is_number,
+    similar_keys,
     split_stream,
     stream_prefix,
 )
 from jaxrl_lm.errors import UserError, did_you_mean
-from jaxrl_lm.signatures import split_signature
 
 Settings: TypeAlias = ConfigDict | Mapping[str, Any]
+GetRecipe: TypeAlias = Callable[[str], Settings]
 
 REQUIRED = "..."  # In a recipe, a value that the user has to give.
+PLACE_KEYS = ("output", "order")  # Of a stage: which array it gives, and when.
+# Set while a recipe file is read to resume a run whose stages had numbers. `stages.reward_3` then finds `stages.kl`.
+ACCEPTS_NUMBERED_STAGES = contextvars.ContextVar("accepts_numbered_stages", default=False)
+_LORA_FACTOR = 10
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
-# Setting the first key by an override clears what the recipe said about the others, which are its alternatives.
-_ALTERNATIVES = {
-    "steps": ("epochs",),
-    "epochs": ("steps",),
-    "eval.path": ("eval.holdout",),
-    "eval.holdout": ("eval.path",),
-}
-
-
-LINK = re.compile(r"stages\.(\w+)_([0-9]+)\.fn")  # The key of a numbered link in a chain of stages.
-LORA_FACTOR = 10
+_ALTERNATIVES = (("steps", "epochs"), ("eval.path", "eval.holdout"))  # Of each pair, at most one is set.
+_FUNCTION_SECTIONS = (*METHOD_SECTIONS, "optimizer", "selection", "env", "rollout")
 
 
 class DefaultRate(float):
-    """A learning rate that the user has not chosen. It is for all weights, and LoRA gets `LORA_FACTOR` times it."""
+    """A learning rate that the user has not chosen. It suits training all weights, and LoRA gets ten times as much."""
 
 
 class SameAs(int):
-    """In a recipe, a count that follows the key `key` if that is set."""
+    """In a recipe, a count that gives way to the value of `key`, if that is set."""
 
     key: str
 
-    @classmethod
-    def of(cls, key: str, default: int) -> "SameAs":
-        count = cls(default)
-        count.key = key
-        return count
+
+class _FrozenConfig(ConfigDict):
+    """A config in which, once it is locked, no value can be replaced.
+
+    `FrozenConfigDict` would refuse rows that are given in Python, and turn the lists in hyperparameters into tuples.
+    """
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if self.is_locked:
+            raise KeyError(f"A resolved config is frozen, so {key} cannot be set. `updated` gives a changed copy.")
+        super().__setitem__(key, value)
 
 
-def make_config(values: Mapping[str, Any]) -> ConfigDict:
-    """A config with every default, and these values by dotted key."""
-    flat = {name: key.default for name, key in KEYS.items()}
-    flat["optimizer.learning_rate"] = DefaultRate(flat["optimizer.learning_rate"])
-    streams = _stream_names(values)
-    flat |= {stream_prefix(stream) + name: key.default for stream in streams for name, key in STREAM_KEYS.items()}
-    flat |= values
-    sections: dict[str, Any] = {name: {} for name in METHOD_SECTIONS}
-    nested = sections | {"roles": {}, "streams": {}} | unflatten_dict(flat, sep=".")
-    for stream in streams:
-        nested["streams"][stream] = sections | nested["streams"][stream]
-    # Types are checked in `resolve`. ConfigDict's own check would refuse a function or a schedule in place of a number.
-    config = ConfigDict(type_safe=False, convert_dict=False)
-    for name, value in nested.items():
-        config[name] = _section(value)
-    return config
+class _Stages(ConfigDict):
+    """The section `stages` of a recipe. Asked for a stage by its former number, it gives the stage's name."""
 
+    def __getitem__(self, key: str) -> Any:
+        return super().__getitem__(self._checked(key))
 
-def _stream_names(keys: Iterable[str]) -> list[str]:
-    return sorted({split_stream(key)[0] for key in keys} - {""})
+    def __delitem__(self, key: str) -> None:
+        super().__delitem__(self._checked(key))
 
-
-def _section(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return ConfigDict({name: _section(x) for name, x in value.items()}, type_safe=False)
-
-
-def updated(config: ConfigDict, values: Mapping[str, Any], remove: Iterable[str] = ()) -> ConfigDict:
-    """A copy of a resolved config with these values by dotted key, and without the sections `remove`."""
-    removed = tuple(f"{section}." for section in remove)
-    return make_config({key: x for key, x in flatten(config).items() if not key.startswith(removed)} | dict(values))
+    def _checked(self, key: str) -> str:
+        if not numbered_place(key) or key in self:
+            return key
+        section = stage_in_place_of(f"stages.{key}", flatten(self, "stages."))
+        if section and not ACCEPTS_NUMBERED_STAGES.get():
+            raise UserError(f"Stages have names, not numbers: stages.{key} is now {section}.")
+        return section.removeprefix("stages.") if section else key
 
 
 def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
@@ -106,13 +92,47 @@ def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def column_names(config: ConfigDict) -> dict[str, str]:
-    """What `data.columns` maps."""
-    return {key.removeprefix(COLUMNS): x for key, x in flatten(config).items() if key.startswith(COLUMNS) and x}
+def make_config(values: Mapping[str, Any]) -> ConfigDict:
+    """A config that can be changed, with these values by dotted key and the defaults of all other keys."""
+    # Types are checked in `resolve`. ConfigDict's own check would refuse a function or a schedule in place of a number.
+    config = ConfigDict(type_safe=False, convert_dict=False)
+    for name, value in _with_defaults(values).items():
+        section = _Stages if name == "stages" else ConfigDict
+        config[name] = section(value, type_safe=False) if isinstance(value, dict) else value
+    return config
+
+
+def updated(config: ConfigDict, values: Mapping[str, Any], remove: Iterable[str] = ()) -> ConfigDict:
+    """A frozen copy of a resolved config, with these values by dotted key and without the sections `remove`."""
+    removed = tuple(f"{section}." for section in remove)
+    kept = {key: x for key, x in flatten(config).items() if not key.startswith(removed)}
+    return _frozen(_with_defaults(kept | dict(values)))
+
+
+def _frozen(nested: Mapping[str, Any]) -> ConfigDict:
+    sections = {name: _frozen(x) if isinstance(x, dict) else x for name, x in nested.items()}
+    return _FrozenConfig(sections, type_safe=False).lock()
+
+
+def _with_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Nests these values and the defaults of all other keys. Every open section is there, if only empty."""
+    flat = {name: key.default for name, key in KEYS.items()}
+    flat["optimizer.learning_rate"] = DefaultRate(flat["optimizer.learning_rate"])
+    for stream in _stream_names(values):
+        flat |= {stream_prefix(stream) + name: key.default for name, key in STREAM_KEYS.items()}
+    nested: dict[str, Any] = {"roles": {}, "streams": {}} | unflatten_dict(flat | dict(values), sep=".")
+    for method in (nested, *(nested["streams"][stream] for stream in _stream_names(values))):
+        for section in METHOD_SECTIONS:
+            method.setdefault(section, {})
+    return nested
+
+
+def _stream_names(keys: Iterable[str]) -> list[str]:
+    return sorted({split_stream(key)[0] for key in keys} - {""})
 
 
 def parse_value(name: str, text: str) -> Any:
-    """The value that `text` stands for on the command line."""
+    """The value that `text` stands for on the command line, for the key `name`."""
     key = find_key(name)
     if key is not None and key.kind.is_text:
         text = text.replace("\\n", "\n") if name == "step_separator" else text
@@ -125,133 +145,146 @@ def parse_value(name: str, text: str) -> Any:
         return text
 
 
-def resolve(
-    recipe: Settings, overrides: Mapping[str, Any], get_recipe: Callable[[str], Settings] | None = None
-) -> ConfigDict:
-    """A new, checked config. The hyperparameters of functions are checked when these are bound.
+def resolve(recipe: Settings, overrides: Mapping[str, Any], get_recipe: GetRecipe | None = None) -> ConfigDict:
+    """The checked and frozen config of a run. The hyperparameters of functions are checked when these are bound.
 
     `get_recipe` looks up the recipes that streams name.
     """
+    return checked_config(apply_overrides(recipe, overrides, get_recipe))
+
+
+def apply_overrides(recipe: Settings, overrides: Settings, get_recipe: GetRecipe | None = None) -> dict[str, Any]:
+    """The values by dotted key of a recipe under its overrides. A stream's own recipe lies beneath both."""
     recipe, overrides = flatten(recipe), flatten(overrides)
     values = _overridden(_within("", recipe), _within("", overrides))
     for stream in _stream_names(recipe | overrides):
-        values |= _resolve_stream(stream, _within(stream, recipe), _within(stream, overrides), get_recipe)
+        prefix, own, changes = stream_prefix(stream), _within(stream, recipe), _within(stream, overrides)
+        name = _checked_value(f"{prefix}recipe", changes.get("recipe", own.get("recipe")), {})
+        if name is not None:
+            assert get_recipe is not None
+            base = {key: x for key, x in flatten(get_recipe(name)).items() if key.split(".")[0] in METHOD_SECTIONS}
+            own = _overridden(base, own)
+        values |= {prefix + key: x for key, x in _overridden(own, changes).items()}
         if any(key.startswith(f"roles.{stream}.") and x is not None for key, x in values.items()):
-            values.setdefault(f"{stream_prefix(stream)}role", stream)
+            values.setdefault(f"{prefix}role", stream)
+    return values
+
+
+def _within(stream: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of one stream, by their keys within it."""
+    return {split_stream(name)[1]: x for name, x in values.items() if split_stream(name)[0] == stream}
+
+
+def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The overrides, and the values that they do not clear."""
+    for name, value in overrides.items():
+        is_function = name.endswith(".fn") and name.startswith(_FUNCTION_SECTIONS)
+        if is_function and not is_same_function(value, values.get(name)):
+            values = {key: x for key, x in values.items() if not _goes_with_function(key, name, value is None)}
+        elif value is not None:
+            values = {key: x for key, x in values.items() if not _is_alternative(key, name)}
+    return {**values, **overrides}
+
+
+def _goes_with_function(key: str, function_key: str, is_removed: bool) -> bool:
+    """Whether `key` is cleared when the function at `function_key` is replaced or removed, as hyperparameters are."""
+    section = function_key.removesuffix("fn")
+    if not key.startswith(section) or key in KEYS:
+        return False
+    name = key.removeprefix(section)
+    if section == "loss.":
+        return name != "heads" and not name.startswith("plus.")
+    return is_removed or name not in ("weight", "heads", *(PLACE_KEYS if section.startswith("stages.") else ()))
+
+
+def _is_alternative(key: str, override: str) -> bool:
+    """Whether `key` is cleared when `override` is set, because the two exclude each other."""
+    section, _, name = key.rpartition(".")
+    new_section, _, new_name = override.rpartition(".")
+    if section == new_section and section.startswith("roles."):
+        return {name, new_name} == {"follow_rate", "copy_every"}
+    if new_name in REWARD_SOURCES and key.startswith("reward.") and override.startswith("reward."):
+        if section == new_section:
+            return name in REWARD_SOURCES or (name in MODEL_OPTIONS and new_name != "model")
+        # A lone reward clears all terms, and a term clears the lone reward.
+        return new_section == "reward" or (section == "reward" and name in (*REWARD_SOURCES, *MODEL_OPTIONS))
+    return (key, override) in _ALTERNATIVES or (override, key) in _ALTERNATIVES
+
+
+def checked_config(values: Mapping[str, Any]) -> ConfigDict:
+    """Checks the result of `apply_overrides`, fills in the defaults that depend on other keys, and freezes it."""
+    values = {"optimizer.learning_rate": DefaultRate(KEYS["optimizer.learning_rate"].default), **values}
     if values.get("rollout.fn") is not None:
         if values.get("source", "data") == "data":
             values["source"] = "policy"  # The role that a program samples from by default.
         if values.get("group_size") is None:
             values["group_size"] = 1
-    values.setdefault("optimizer.learning_rate", make_config({}).optimizer.learning_rate)
     for name, value in values.items():
+        _check_not_renamed(name, values)
         if isinstance(value, DefaultRate) and values.get("lora.rank") is not None:
-            value = float(f"{value * LORA_FACTOR:.12g}")  # 1e-05, and not 9.999999999999999e-06.
+            value = float(f"{value * _LORA_FACTOR:.12g}")  # 1e-05, and not 9.999999999999999e-06.
         if isinstance(value, SameAs):
             value = values.get(value.key, value)
-        values[name] = _checked(name, value, values)
-    config = make_config(values)
+        values[name] = _checked_value(name, value, values)
+    config = _frozen(_with_defaults(values))
     _check_together(config)
+    check(config.reward)
+    for name, reason in _keys_without_effect(config).items():
+        if name not in KEYS or config[name] != KEYS[name].default:
+            raise UserError(f"{name} is set, but would have no effect: {reason}. Remove it.")
     return config
 
 
-def _within(stream: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The values of a stream, by their keys within it."""
-    return {split_stream(name)[1]: x for name, x in values.items() if split_stream(name)[0] == stream}
+def numbered_place(name: str) -> dict[str, Any]:
+    """The `output` and `order` that a stage's name such as `reward_3` used to stand for. Other names give none."""
+    found = re.fullmatch(r"(\w+)_([0-9]+)", name)
+    return {"output": found[1], "order": 10 * int(found[2])} if found else {}
 
 
-def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The overrides, and the values that they do not clear. Messages put `prefix` before each key."""
-    for name in overrides:
-        _check_link(name, values, overrides, prefix)
-    for name, value in overrides.items():
-        if value is not None or name.endswith(".fn"):
-            values = {other: x for other, x in values.items() if not _displaces(name, value, other, values)}
-    return {**values, **overrides}
+def stage_in_place_of(section: str, values: Mapping[str, Any]) -> str | None:
+    """The section in `values`, such as `stages.kl`, of the stage that was numbered as in `stages.reward_3`."""
+    stages, _, name = section.rpartition(".")
+    place = numbered_place(name)
+    if not place or not stages.endswith("stages") or f"{section}.output" in values:
+        return None
+    sections = (key.rpartition(".")[0] for key in values if key.startswith(f"{stages}."))
+    return next((x for x in sections if all(values.get(f"{x}.{key}") == place[key] for key in place)), None)
 
 
-def _resolve_stream(
-    stream: str, own: Mapping[str, Any], overrides: Mapping[str, Any], get_recipe: Callable[[str], Settings] | None
-) -> dict[str, Any]:
-    """A stream's values by full key: those of its recipe, overridden by its `own`, and those by `overrides`."""
+def _check_not_renamed(key: str, values: Mapping[str, Any]) -> None:
+    """Refuses a key of `loss.terms` or of a numbered stage, and gives its new spelling."""
+    stream, within = split_stream(key)
     prefix = stream_prefix(stream)
-    recipe = _checked(f"{prefix}recipe", overrides.get("recipe", own.get("recipe")), {})
-    if recipe is not None:
-        assert get_recipe is not None
-        defaults = {key: x for key, x in flatten(get_recipe(recipe)).items() if key.split(".")[0] in METHOD_SECTIONS}
-        own = _overridden(defaults, own, prefix)
-    return {prefix + name: x for name, x in _overridden(own, overrides, prefix).items()}
-
-
-def is_same_function(first: Any, second: Any) -> bool:
-    """Whether two values of a key such as `loss.fn` are the same function, as a name or as an object."""
-    if first is None or second is None or first == second:
-        return bool(first == second)
-    try:
-        return load_function(first, "") == load_function(second, "")
-    except UserError:  # If it is the one that is used, it is reported when it is bound.
-        return False
-
-
-def _check_link(name: str, values: Mapping[str, Any], overrides: Mapping[str, Any], prefix: str) -> None:
-    """Refuses an override that may be meant to add a link, but would remove one. A KL term may replace a KL term."""
-    link, old, new = LINK.fullmatch(name), values.get(name), overrides[name]
-    if not link or old is None or new is None or is_same_function(old, new):
-        return
-    inputs = (split_signature(load_function(x, name), name)[0] for x in (old, new))
-    if all(names.keys() & {"ref_logp", "ref_kl"} for names in inputs):
-        return
-    free = int(link[2]) + 1
-    while any(x.get(f"stages.{link[1]}_{free}.fn") for x in (values, overrides)):
-        free += 1
-    raise UserError(
-        f"{prefix}{name} is {function_name(old)} in this recipe, which {function_name(new)} would remove. To run yours "
-        f"after it, set {prefix}stages.{link[1]}_{free}.fn instead. To run yours in its place, do that and also set "
-        f"{prefix}{name}=None."
-    )
-
-
-def _displaces(name: str, value: Any, other: str, values: Mapping[str, Any]) -> bool:
-    """Whether the override `name` clears the recipe's key `other`. Hyperparameters go with their function."""
-    if name.startswith("roles.") and name.endswith((".follow_rate", ".copy_every")) and value is not None:
-        return other in (f"{name.rpartition('.')[0]}.{key}" for key in ("follow_rate", "copy_every"))
-    if name.startswith("loss.terms.") and name.endswith(".fn") and not other.startswith("loss.terms."):
-        return other.startswith("loss.") and other != "loss.heads" and not other.startswith("loss.plus.")
-    if name.endswith(".fn") and name.startswith(FUNCTION_SECTIONS) and not is_same_function(value, values.get(name)):
-        stays = value is not None and other in (name.removesuffix("fn") + key for key in ("weight", "heads"))
-        kept = stays or (other in KEYS and other != name) or (name == "loss.fn" and other.startswith("loss.plus."))
-        return other.startswith(name.removesuffix("fn")) and not kept
-    return value is not None and (other in _ALTERNATIVES.get(name, ()) or _keys_reward.displaces(name, other))
-
-
-def _is_in_function_section(name: str) -> bool:
-    """Whether a key is where a function or its hyperparameters are. Which there are is checked when it is bound."""
-    stream, within = split_stream(name)
-    section, *rest = within.split(".")
-    if stream and section not in METHOD_SECTIONS:
-        return False
-    if section == "roles" and rest[1:2] == ["optimizer"]:
-        section, rest = "optimizer", rest[2:]
-    if within.startswith(("loss.terms", "loss.plus")):
-        depth = 3
-    else:
-        depth = 1 if section in ("loss", "optimizer", "env", "rollout") else 2
-    return section in FUNCTION_SECTIONS and len(rest) == depth and all(part.isidentifier() for part in rest)
-
-
-def _checked(name: str, value: Any, values: Mapping[str, Any]) -> Any:
-    key = find_key(name)
-    if key is None:
-        if _is_in_function_section(name):
-            return value
-        if name.split(".")[0] == "streams":
+    match within.split("."):
+        case ["loss", "terms", _, *_]:
             raise UserError(
-                f"Unknown config key {name}. Under streams.NAME there are the keys {', '.join(STREAM_KEYS)} and the "
-                f"sections {', '.join(METHOD_SECTIONS)}. All other keys are the whole run's."
+                f"{key} is now {key.replace('loss.terms.', 'loss.plus.', 1)}. Such terms are added to the main loss: "
+                f"to train on them alone, also set {prefix}loss.fn=None."
             )
-        known = [*KEYS, *values.keys() - {name}, *(f"roles.ref.{x}" for x in ROLE_KEYS), f"{COLUMNS}prompt"]
-        known += _keys_reward.neighbours(name)
-        raise UserError(f"Unknown config key {name}.{did_you_mean(name, known)} docs/config.md lists the keys.")
+        case ["stages", name, setting] if numbered_place(name) and not values.get(f"{prefix}stages.{name}.output"):
+            place, own = numbered_place(name), f"{prefix}stages.NAME"
+            keys = f"{own}.{setting}, with {own}.output={place['output']} and {own}.order"
+            if section := stage_in_place_of(f"{prefix}stages.{name}", values):
+                addition = f" To add a stage beside that one, set {keys} other than {place['order']}."
+                advice = f"{key} is now {section}.{setting}.{addition if setting == 'fn' else ''}"
+            else:
+                advice = f"in place of {key}, choose a NAME and set {keys}={place['order']}."
+            raise UserError(f"Stages have names, not numbers: {advice}")
+
+
+def _checked_value(name: str, value: Any, values: Mapping[str, Any]) -> Any:
+    """Checks a value against its key, and gives it as a plain Python value."""
+    key = find_key(name)
+    if key is None and is_function_key(name):
+        return value
+    if key is None and name.split(".")[0] == "streams":
+        raise UserError(
+            f"Unknown config key {name}. Under streams.NAME there are the keys {', '.join(STREAM_KEYS)} and the "
+            f"sections {', '.join(METHOD_SECTIONS)}. All other keys are the whole run's."
+        )
+    if key is None:
+        hint = did_you_mean(name, [*similar_keys(name), *values.keys() - {name}])
+        raise UserError(f"Unknown config key {name}.{hint} docs/config.md lists the keys.")
     if value is None and key.default is None:
         return None
     if not key.kind.accepts(value):
@@ -264,38 +297,46 @@ def _checked(name: str, value: Any, values: Mapping[str, Any]) -> Any:
 
 
 def _check_together(config: ConfigDict) -> None:
-    flat = flatten(config)
-    needed = ["model.path"] + ["data.path"] * (config.env.fn is None or config.source == "data")
-    for name in flat:
-        if flat[name] is REQUIRED or (flat[name] is None and name in needed):
+    """Checks the keys that need or exclude each other."""
+    has_own_problems = config.env.fn is not None and config.source != "data"
+    needed = ("model.path",) if has_own_problems else ("model.path", "data.path")
+    for name, value in flatten(config).items():
+        if value is REQUIRED or (value is None and name in needed):
             raise UserError(f"This recipe needs {name}. Set it with --config.{name}=...")
-    for first, second in (("steps", "epochs"), ("eval.path", "eval.holdout")):
-        if flat[first] is not None and flat[second] is not None:
+    for first, second in _ALTERNATIVES:
+        if config[first] is not None and config[second] is not None:
             raise UserError(f"{first} and {second} are both set. Set one of them to None.")
     if config.group_size is None and config.source != "data":
         raise UserError(f"source={config.source} needs a group_size: how many episodes to sample for each prompt.")
     if config.batch_size % config.minibatches:
         raise UserError(f"minibatches={config.minibatches} must divide batch_size={config.batch_size}.")
-
     if config.streams and config.rollout.fn is None:
         raise UserError(
             f"streams.{min(config.streams)} is set, but only a rollout program can send episodes to a stream. Set "
             "rollout.fn to one that does so with x.replace(stream=...)."
         )
 
-    _keys_reward.check(config.reward)
-    unused: dict[str, str] = {}
+
+def _keys_without_effect(config: ConfigDict) -> dict[str, str]:
+    """The keys that would have no effect in this config, each with the reason."""
+    reasons: dict[str, str] = {}
     if config.rollout.fn is None:
-        always = ("slots", "timeout", "max_calls", "max_lag", "lag_weights")
-        unused |= {f"rollout.{x}": "no rollout.fn is set" for x in config.rollout if x not in always}
+        always_used = ("slots", "timeout", "max_calls", "max_lag", "lag_weights")
+        reasons |= {f"rollout.{x}": "no rollout.fn is set" for x in config.rollout if x not in always_used}
     if not config.rollout.max_lag:
-        unused["rollout.lag_weights"] = "rollout.max_lag is 0"
+        reasons["rollout.lag_weights"] = "rollout.max_lag is 0"
     if config.source == "data" and not config.eval.samples:
-        unused |= dict.fromkeys(("stop_ids", "eval.temperature"), "nothing is sampled")
+        reasons |= dict.fromkeys(("stop_ids", "eval.temperature"), "nothing is sampled")
     if config.lora.rank is None:
-        unused |= dict.fromkeys(("lora.alpha", "lora.targets"), "lora.rank is not set")
+        reasons |= dict.fromkeys(("lora.alpha", "lora.targets"), "lora.rank is not set")
     if callable(config.optimizer.learning_rate):
-        unused |= dict.fromkeys(("optimizer.schedule", "optimizer.warmup_fraction"), "the learning rate is a schedule")
-    for name, reason in (unused | _keys_env.unused(config)).items():
-        if name not in KEYS or flat.get(name) != KEYS[name].default:
-            raise UserError(f"{name} is set, but would have no effect: {reason}. Remove it.")
+        reasons |= dict.fromkeys(("optimizer.schedule", "optimizer.warmup_fraction"), "the learning rate is a schedule")
+    if config.env.fn is None:
+        reasons |= {f"env.{name}": "no env.fn is set" for name in config.env}
+        if config.source != "data":
+            reasons["history"] = "no env.fn is set"
+    elif config.source == "data":
+        reasons["env.fn"] = "this method learns from the data's responses"
+    elif config.data.path is not None:
+        reasons["env.problems"] = "the rows of data.path are the problems"
+    return reasons

@@ -1,64 +1,42 @@
-"""The catalogue of methods."""
+"""Reads the tables in methods/*.toml as configs and as descriptions, and formats the descriptions.
 
+A method's table has these fields:
+
+    title, formula, data, verified  what it is, what it computes, what it needs, and how it was checked
+    paper, formula_source           optional: "NAME et al., YEAR, arXiv:NUMBER", and where the formula was taken from
+    cite."NUMBER"                   the BibTeX `key`, `title` and `author` of that paper, unless another table has them
+    kind                            "term", "search" or "guide" for a method that has no recipe
+    based_on                        recipes, and tables of parts.toml, whose settings it takes; a later one wins
+    set.KEY                         its own settings. "None" is None, and "..." is a value that the user has to give
+    same_as."KEY"                   another key, whose value replaces that of KEY if the user sets it
+    prompts."KEY"                   rows for KEY: each of the `subjects` in each of the `patterns`
+"""
+
+import copy
 import functools
 import importlib.resources
+import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxrl_lm.config import REQUIRED, flatten, function_name, make_config
-from jaxrl_lm.errors import UserError, did_you_mean
+from ml_collections import ConfigDict
 
-_FIRST = ("preferences", "reward_models", "bellman", "policy_gradient")  # The other families follow by name.
+from jaxrl_lm.config import REQUIRED, DefaultRate, SameAs, flatten, function_name, load_function, make_config
+from jaxrl_lm.errors import UserError, describe_failure, did_you_mean
 
-
-def methods(name: str | None = None) -> list[dict[str, Any]]:
-    """Every method, or the one with this name.
-
-    Each has `name`, `kind` (recipe, term, search or guide), `title`, `paper`, `bibtex`, `formula`, `formula_source`,
-    `data`, `verified`, its `command` and, for a recipe, the `settings` by which it differs from the config's defaults.
-    """
-    files = {
-        x.name.removesuffix(".toml"): x for x in (importlib.resources.files("jaxrl_lm.recipes") / "methods").iterdir()
-    }
-    families = [x for x in dict.fromkeys([*_FIRST, *sorted(files)]) if x in files]
-    entries = {key: x for family in families for key, x in tomllib.loads(files[family].read_text("utf-8")).items()}
-    if name is not None and name not in entries:
-        raise UserError(f"There is no method {name!r}.{did_you_mean(name, entries)} `jaxrl-lm methods` lists them.")
-    return [_describe(key, entry) for key, entry in entries.items() if name in (None, key)]
-
-
-@functools.cache
-def _papers() -> dict[str, str]:
-    """BibTeX entries by arXiv number."""
-    entries = (importlib.resources.files("jaxrl_lm.recipes") / "papers.bib").read_text("utf-8").strip().split("\n\n")
-    return {number: f"{entry}\n" for entry in entries for number in re.findall(r"eprint = \{(.*)\}", entry)}
-
-
-def _describe(name: str, entry: dict[str, Any]) -> dict[str, Any]:
-    entry = {"name": name, "kind": "recipe", "paper": None, "formula_source": None} | entry
-    numbers = re.findall(r"arXiv:(\d+\.\d+)", entry["paper"] or "")
-    entry["bibtex"] = "\n".join(_papers()[x] for x in numbers if x in _papers()) or None
-    if entry["kind"] == "term":
-        command = f"jaxrl-lm train RECIPE --config.loss.plus.NAME.fn=jaxrl_lm.losses:{name}"
-        return entry | {"command": command, "settings": {}}
-    if entry["kind"] != "recipe":
-        return entry | {"command": f"jaxrl-lm generate --{entry['kind']} {name}", "settings": {}}
-    from jaxrl_lm.recipes import get_config
-    from jaxrl_lm.training import build_method
-
-    recipe, defaults = flatten(get_config(name)), flatten(make_config({}))
-    # Binding finds the functions' defaults, and needs a number for each hyperparameter that the user has to give.
-    method = build_method(make_config({key: 0 if x is REQUIRED else x for key, x in recipe.items()}))
-    values = {f"{x.section}.{key}": v for x in method.functions for key, v in x.values.items()} | recipe
-    shown = {key: x for key, x in sorted(values.items()) if x != defaults.get(key) and not isinstance(x, list)}
-    settings = {
-        key: function_name(x) if callable(x) else x for key, x in shown.items() if not key.startswith("metrics.")
-    }
-    return entry | {"command": f"jaxrl-lm train {name}", "settings": settings}
-
-
+_FOLDER = importlib.resources.files(__package__)
+_FIRST_FAMILIES = ("preferences", "reward_models", "bellman")  # The others follow by name.
+_DESCRIPTION = ("title", "paper", "formula", "formula_source", "data", "verified")
+_BIBTEX = """@misc{{{key},
+  title = {{{{{title}}}}},
+  author = {{{author}}},
+  year = {{20{number:.2}}},
+  eprint = {{{number}}},
+  archivePrefix = {{arXiv}},
+}}
+"""
 _NOTATION = (
     "lp_t, lr_t and lo_t are an action's log-probability under the policy, the reference and the old policy. "
     "d_t = lp_t - lr_t, and D is its sum. r_t is a reward, and R its sum. z_t and zr_t are the logits of policy and "
@@ -81,22 +59,141 @@ reproduced, and learning rates are starting points.
 """
 
 
+@functools.cache
+def _tables() -> dict[str, dict[str, Any]]:
+    """The table of each method, with the name of its file as `family`."""
+    files = {x.name.removesuffix(".toml"): x for x in (_FOLDER / "methods").iterdir() if x.name.endswith(".toml")}
+    return {
+        name: {"kind": "recipe", "family": family} | table
+        for family in dict.fromkeys([*_FIRST_FAMILIES, *sorted(files)])
+        for name, table in tomllib.loads(files[family].read_text("utf-8")).items()
+    }
+
+
+@functools.cache
+def _parts() -> dict[str, dict[str, Any]]:
+    return tomllib.loads((_FOLDER / "parts.toml").read_text("utf-8"))
+
+
+def recipe_names(family: str | None = None) -> list[str]:
+    """The names of all recipes, or of those in methods/FAMILY.toml, sorted."""
+    return sorted(name for name, x in _tables().items() if x["kind"] == "recipe" and family in (None, x["family"]))
+
+
+def get_config(recipe: str | os.PathLike[str]) -> ConfigDict:
+    """Builds a recipe's config, to be changed and given to `train`.
+
+    Args:
+      recipe: a recipe's name, or a `.py` file that defines `get_config()`.
+
+    Returns:
+      A new config, with the default of every key that the recipe does not set.
+    """
+    recipe, names = os.fspath(recipe), recipe_names()
+    if recipe in names:
+        return make_config(copy.deepcopy(_settings(recipe)))
+    if not recipe.endswith(".py"):
+        raise UserError(
+            f"There is no recipe {recipe!r}.{did_you_mean(recipe, names)} "
+            f"Give a .py file or one of: {', '.join(names)}. `jaxrl-lm methods` describes them."
+        )
+    build = load_function(f"{recipe}:get_config", "The recipe")
+    try:
+        config = build()
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"get_config() in {recipe} raised {describe_failure(error)}") from error
+    if not isinstance(config, ConfigDict | Mapping):
+        raise UserError(f"get_config() in {recipe} must return a config, not {type(config).__name__}.")
+    return make_config(flatten(config))
+
+
+def _settings(name: str) -> dict[str, Any]:
+    """The settings of a recipe or a part, by dotted key."""
+    table, settings = _parts().get(name) or _tables()[name], {}
+    for base in table.get("based_on", ()):
+        settings |= _settings(base)
+    for key, value in flatten(table.get("set", {})).items():
+        if key.endswith("optimizer.learning_rate"):
+            value = DefaultRate(value)
+        elif value in ("None", REQUIRED):
+            value = None if value == "None" else REQUIRED
+        settings[key] = value
+    for key, other in table.get("same_as", {}).items():
+        settings[key] = SameAs(settings[key])
+        settings[key].key = other
+    for key, rows in table.get("prompts", {}).items():
+        settings[key] = [{"prompt": x.format(subject)} for subject in rows["subjects"] for x in rows["patterns"]]
+    return settings
+
+
+def methods(name: str | None = None) -> list[dict[str, Any]]:
+    """Describes the built-in methods.
+
+    Args:
+      name: the one method to describe; by default all.
+
+    Returns:
+      For each method its `name`, `kind` (recipe, term, search or guide), `title`, `paper`, `bibtex`, `formula`,
+      `formula_source`, `data`, `verified`, `command` and, for a recipe, the `settings` that are not the defaults.
+    """
+    if name is not None and name not in _tables():
+        raise UserError(f"There is no method {name!r}.{did_you_mean(name, _tables())} `jaxrl-lm methods` lists them.")
+    return [_describe(x) for x in _tables() if name in (None, x)]
+
+
+def _describe(name: str) -> dict[str, Any]:
+    table = _tables()[name]
+    kind = table["kind"]
+    papers = {number: x for other in _tables().values() for number, x in other.get("cite", {}).items()}
+    numbers = re.findall(r"arXiv:(\d+\.\d+)", table.get("paper", ""))
+    commands = {
+        "recipe": f"jaxrl-lm train {name}",
+        "term": f"jaxrl-lm train RECIPE --config.loss.plus.NAME.fn=jaxrl_lm.losses:{name}",
+    }
+    return {
+        "name": name,
+        "kind": kind,
+        **{field: table.get(field) for field in _DESCRIPTION},
+        "bibtex": "\n".join(_BIBTEX.format(number=x, **papers[x]) for x in numbers if x in papers) or None,
+        "command": commands.get(kind, f"jaxrl-lm generate --{kind} {name}"),
+        "settings": _shown_settings(name) if kind == "recipe" else {},
+    }
+
+
+def _shown_settings(name: str) -> dict[str, Any]:
+    """A recipe's settings that are not the config's defaults, with every hyperparameter, but no metrics or rows."""
+    from jaxrl_lm.training import build_method  # `get_config` alone should not have to import the trainer.
+
+    recipe, defaults = flatten(get_config(name)), flatten(make_config({}))
+    # Binding finds the functions' defaults, and needs a number for each hyperparameter that the user has to give.
+    method = build_method(make_config({key: 0 if x is REQUIRED else x for key, x in recipe.items()}))
+    values = {f"{fn.section}.{key}": x for fn in method.functions for key, x in fn.values.items()} | recipe
+    return {
+        key: function_name(x) if callable(x) else x
+        for key, x in sorted(values.items())
+        if x != defaults.get(key) and not isinstance(x, list) and not key.startswith("metrics.")
+    }
+
+
 def _fields(method: Mapping[str, Any], quote: str) -> Iterator[tuple[str, str]]:
-    settings = ", ".join(f"{quote}{key}={repr(x).strip(chr(39))}{quote}" for key, x in method["settings"].items())
+    """The label and text of each field that a method has, with code between `quote` marks."""
+    settings = {key: repr(x).strip("'") for key, x in method["settings"].items()}
     fields = {
         "Paper": method["paper"],
         "Formula": quote + method["formula"] + quote,
         "Formula from": method["formula_source"],
         "Needs": method["data"],
         "Run": quote + method["command"] + quote,
-        "Recipe": settings,
+        "Recipe": ", ".join(f"{quote}{key}={x}{quote}" for key, x in settings.items()),
         "Verified": method["verified"],
     }
     return ((label, text) for label, text in fields.items() if text)
 
 
 def methods_as_text(methods: Sequence[Mapping[str, Any]]) -> str:
-    """A line for each of several methods, or all about one."""
+    """Formats several methods as a line each, or a single one with all its fields."""
     if len(methods) > 1:
         width = max(len(x["name"]) for x in methods) + 2
         return "".join(
@@ -108,6 +205,7 @@ def methods_as_text(methods: Sequence[Mapping[str, Any]]) -> str:
 
 
 def methods_as_markdown(methods: Sequence[Mapping[str, Any]]) -> str:
+    """Formats methods as the page docs/methods.md."""
     sections = [
         f"\n## {x['name']}\n\n{x['title']}.\n\n"
         + "".join(f"- **{label}:** {text}\n" for label, text in _fields(x, "`"))

@@ -1,31 +1,48 @@
-"""The names of the arrays that roles give."""
+"""The names of a batch's arrays, and how a function is bound to them by its signature.
+
+A function's positional parameters name arrays, and its keyword-only ones are hyperparameters.
+"""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm.config import KEYS, function_name, is_number, load_function
+from jaxrl_lm import values
+from jaxrl_lm.config import KEYS, PLACE_KEYS, function_name, is_number, load_function
 from jaxrl_lm.errors import UserError, describe_failure, did_you_mean
 from jaxrl_lm.mdp import at_last_action
 from jaxrl_lm.runtime import READOUTS, WIDE_OUTPUTS
 from jaxrl_lm.signatures import EMPTY, split_signature
 
+Arrays = dict[str, Any]
+
 POLICY = "policy"
 OLD = "old"  # A stream's role as it was before the step's first update. It needs no copy of the weights.
 REF = "ref"
 CRITIC = "critic"
-ROLES = (POLICY, OLD, REF, CRITIC, "target", "teacher")  # Known without a word in the config.
+ROLES = (POLICY, OLD, REF, CRITIC, "target", "teacher")  # These need no entry in the config.
 BOOTSTRAP = "bootstrap_value"  # Not read from a model: it is `value_ahead` at an episode's last action.
 RAW_REWARD = "raw_reward"  # `reward` as the source gave it, before any stage.
 VALUE_START = "value_start"  # The stage whose result new heads start from.
 HIDDEN = "hidden"  # The one readout that is a vector for each action.
-HEAD_OF = READOUTS | WIDE_OUTPUTS | {BOOTSTRAP: "value"}
+HEAD_OF = READOUTS | WIDE_OUTPUTS | {BOOTSTRAP: "value"}  # The head that each readout needs, or None.
+# Arrays that only some sources and stages make. A function may take one optionally, by giving it a default.
+OPTIONAL_ARRAYS = {"reward", RAW_REWARD, "reward_terms", "answer", "preference", "advantage", "returns", "sampler_logp"}
+OPTIONAL_ARRAYS |= {"kind", "lag", "pair_weight", "data_label", "data_margin", "tool_calls", *values.__all__}
+_HOW_TO_GET = {
+    "reward_terms": " Give several rewards, as reward.terms.NAME.fn or reward.terms.NAME.model.",
+    "answer": " Set reward.answer to a function that finds a text's answer.",
+    "kind": " Set auxiliary or selection.replay.fn.",
+    "lag": " Set rollout.max_lag.",
+}
 
 
 def array_name(role: str, readout: str) -> str:
+    """The name of a role's readout, such as `ref_logp`. The policy's have no prefix."""
     return readout if role == POLICY else f"{role}_{readout}"
 
 
@@ -34,7 +51,7 @@ def array_names(roles: Iterable[str], readouts: Collection[str]) -> set[str]:
 
 
 def stream_aliases(role: str, reference: str) -> dict[str, str]:
-    """The arrays that parameters stand for in a stream that trains `role`, where `ref` is the role `reference`."""
+    """The array that each parameter stands for in a stream that trains `role` against the role `reference`."""
     aliases = {}
     for readout in HEAD_OF:
         aliases[readout] = array_name(role, readout)
@@ -51,18 +68,9 @@ def origin(name: str) -> str:
 
 
 def by_role(names: Collection[str], roles: Iterable[str]) -> dict[str, tuple[str, ...]]:
-    """What to read from each role that gives one of these arrays."""
+    """The readouts among the arrays `names`, by role. Roles with none are left out."""
     found = {role: tuple(x for x in (*READOUTS, *WIDE_OUTPUTS) if array_name(role, x) in names) for role in roles}
     return {role: readouts for role, readouts in found.items() if readouts}
-
-
-Arrays = dict[str, Any]
-_HOW_TO_GET = {
-    "reward_terms": " Give several rewards, as reward.terms.NAME.fn or reward.terms.NAME.model.",
-    "answer": " Set reward.answer to a function that finds a text's answer.",
-    "kind": " Set auxiliary or selection.replay.fn.",
-    "lag": " Set rollout.max_lag.",
-}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,7 +81,7 @@ class Bound:
     name: str
     fn: Callable[..., Any]
     inputs: Mapping[str, Any]  # The arrays for the positional parameters, with their defaults.
-    defaults: Mapping[str, Any]  # The hyperparameters, with theirs.
+    defaults: Mapping[str, Any]  # The hyperparameters, with their defaults.
     values: Mapping[str, Any]  # The hyperparameters as set.
 
     def __str__(self) -> str:
@@ -81,10 +89,11 @@ class Bound:
 
     @property
     def required(self) -> list[str]:
+        """The arrays that have no default."""
         return [name for name, default in self.inputs.items() if default is EMPTY]
 
     def hyperparameters(self, step: Any) -> dict[str, Any]:
-        """The hyperparameters after `step` steps. A callable is a schedule, unless the default is a callable too."""
+        """The hyperparameters after `step` steps, with each schedule evaluated."""
         return {
             name: value(step) if is_schedule(value, self.defaults[name]) else value
             for name, value in self.values.items()
@@ -103,7 +112,7 @@ class Bound:
             raise UserError(message) from error
 
     def check_inputs(self, known: Collection[str], available: Collection[str], has_program: bool = False) -> None:
-        """Checks that each parameter names an array, and that this method has those without a default.
+        """Checks that each parameter names a `known` array, and that those without a default are `available`.
 
         A rollout program may set an array of any name, and on some steps only.
         """
@@ -131,6 +140,19 @@ class Bound:
             )
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stage(Bound):
+    """A function whose result becomes the array `output`. Stages with the same output run by increasing `order`."""
+
+    output: str
+    order: float | None
+
+    def hyperparameters(self, step: Any) -> dict[str, Any]:
+        """The hyperparameters by the function's own names: the config's `order_` is its `order`."""
+        own = inspect.signature(self.fn).parameters
+        return {key if key in own else key.removesuffix("_"): x for key, x in super().hyperparameters(step).items()}
+
+
 def _look_up(arrays: Arrays, name: str, default: Any) -> Any:
     if name.endswith(BOOTSTRAP) and name not in arrays and origin(name) in arrays:
         return at_last_action(arrays[origin(name)], arrays["mask"])
@@ -138,6 +160,7 @@ def _look_up(arrays: Arrays, name: str, default: Any) -> Any:
 
 
 def is_schedule(value: Any, default: Any) -> bool:
+    """Whether a hyperparameter is a schedule: any callable is, unless the default is a callable too."""
     return callable(value) and (default is EMPTY or not callable(default))
 
 
@@ -146,28 +169,46 @@ def bind(
     settings: Mapping[str, Any],
     inherited: Mapping[str, Any] | None = None,
     aliases: Mapping[str, str] | None = None,
+    reserved: Collection[str] = (),
 ) -> Bound:
     """Binds `settings["fn"]` to the other settings. A hyperparameter that they leave out may come from `inherited`.
 
     A parameter takes the array of its name, or the one that `aliases` gives for that. `settings["heads"]` is the role
-    from which the function's `value` and `q` come instead.
+    from which the function's `value` and `q` come instead. A hyperparameter with a `reserved` name gets an underscore.
     """
     if settings.get("fn") is None:
         raise UserError(f"{section}.fn is not set. Give FILE.py:NAME or module:NAME, or remove all of {section}.")
     fn, name = load_function(settings["fn"], f"{section}.fn"), function_name(settings["fn"])
     inputs, defaults = split_signature(fn, f"{section}.fn ({name})")
+    defaults = {f"{key}_" if key in reserved else key: x for key, x in defaults.items()}
     given = {key: x for key, x in (inherited or {}).items() if key in (*defaults, "heads")}
-    given |= {key: x for key, x in settings.items() if key != "fn"}
-    if defaults.get("bootstrap", False) is None:  # A run always has a bootstrap value, so that cannot be the signal.
+    given |= {key: x for key, x in settings.items() if key not in ("fn", *reserved)}
+    # `bootstrap=None` means to bootstrap if a bootstrap value is given. A run always gives one, so there it means no.
+    if defaults.get("bootstrap", False) is None:
         given.setdefault("bootstrap", False)
-    inputs = _renamed(section, name, inputs, aliases or {}, given.pop("heads", None))
+    inputs = _inputs_by_array(section, name, inputs, aliases or {}, given.pop("heads", None))
     for key in given.keys() & defaults.keys():
         if callable(defaults[key]) and defaults[key] is not EMPTY:
             given[key] = load_function(given[key], f"{section}.{key}")
     return Bound(section, name, fn, inputs, defaults, check_hyperparameters(section, name, defaults, given))
 
 
-def _renamed(
+def bind_stage(
+    section: str, settings: Mapping[str, Any], inherited: Mapping[str, Any], aliases: Mapping[str, str]
+) -> Stage:
+    """Binds a stage as `bind` does, and gives it the `output` and `order` of its settings."""
+    bound = bind(section, settings, inherited, aliases, PLACE_KEYS)
+    for key in PLACE_KEYS:
+        if settings.get(key) is not None and f"{key}_" in bound.defaults and f"{key}_" not in settings:
+            raise UserError(
+                f"{section}.{key} places the stage, but {bound.name} also has a hyperparameter {key}. Set that as "
+                f"{section}.{key}_."
+            )
+    output = settings.get("output") or section.rpartition(".")[2]
+    return Stage(**vars(bound), output=output, order=settings.get("order"))
+
+
+def _inputs_by_array(
     section: str, name: str, inputs: Mapping[str, Any], aliases: Mapping[str, str], heads: str | None
 ) -> dict[str, Any]:
     """The positional parameters of the function `name` with their defaults, by the array that each takes."""
@@ -202,15 +243,15 @@ def check_hyperparameters(
             raise UserError(f"{section}.{key} must be true or false, not {value!r}.")
         if is_number(defaults[key]) and not (is_number(value) or callable(value) or isinstance(value, jax.Array)):
             raise UserError(f"{section}.{key} must be a number or a schedule, not {value!r}.")
-    values = {**defaults, **given}
-    for key, value in values.items():
+    chosen = {**defaults, **given}
+    for key, value in chosen.items():
         if value is EMPTY:
             raise UserError(f"{name} has no default for {key}. Set it with --config.{section}.{key}=...")
-    return values
+    return chosen
 
 
 def per_action(function: Bound, arrays: Arrays) -> jax.Array:
-    """Calls a function of logits."""
+    """Calls a vocabulary function, and checks that it gives one number for each action."""
     result = function(arrays)
     if not isinstance(result, jax.Array) or result.shape != arrays["action"].shape:
         raise UserError(

@@ -34,12 +34,11 @@ from jaxrl_lm.rollouts import RoleTokenizer, from_bytes, to_bytes
 from jaxrl_lm.runtime import Model
 from jaxrl_lm.training._checks import head_meanings
 from jaxrl_lm.training._logs import Logs
-from jaxrl_lm.training._migrations import upgrade_program_state
+from jaxrl_lm.training._migrations import has_spare_unembedding, lacks_checksums, upgrade_program_state
 from jaxrl_lm.training._setup import Setup
 from jaxrl_lm.training._step import Trainer, TrainState
 from jaxrl_lm.training._workdir import FORMAT_VERSION, RunFolder, check_version, complete_steps
 
-_FORMAT_1_KEYS = {"format_version", "step", "position", "buffer"}  # Progress with any other key has checksums.
 # How TensorStore and XLA name the failures that are not the fault of the files: those that may pass, and others.
 _OUTAGES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED")
 _OBSTACLES = ("RESOURCE_EXHAUSTED", "PERMISSION_DENIED", "UNAUTHENTICATED")
@@ -207,8 +206,7 @@ def _memory_item(stream: str) -> str:
 
 def _read_progress(where: Path) -> dict[str, Any]:
     progress: dict[str, Any] = json.loads((where / "progress" / "metadata").read_bytes())
-    has_checksums = not progress.keys() <= _FORMAT_1_KEYS
-    if has_checksums and progress.pop("checksum", None) != _checksum_json(progress):
+    if not lacks_checksums(progress) and progress.pop("checksum", None) != _checksum_json(progress):
         raise ValueError("progress does not match its checksum")
     if progress["step"] != int(where.name):
         raise ValueError(f"it holds step {progress['step']}")
@@ -217,9 +215,7 @@ def _read_progress(where: Path) -> dict[str, Any]:
 
 
 def _read_tree(path: Path, abstract: Any) -> Any:
-    # In format 1, a role that began as a classifier may have an unembedding, which nothing reads.
-    is_stored = "unembedding" in (path / "_METADATA").read_text()
-    has_spare = is_stored and "unembedding" not in str(jax.tree.structure(abstract))
+    has_spare = has_spare_unembedding(path, abstract)
     shardings = ocp.checkpoint_utils.construct_restore_args(abstract)
     arguments = ocp.args.PyTreeRestore(abstract, restore_args=shardings, partial_restore=has_spare)
     with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:

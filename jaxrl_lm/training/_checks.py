@@ -1,6 +1,6 @@
-"""Checks a method by tracing its functions on blank arrays.
+"""Checks a method, and finds out what its heads will mean, by tracing its functions on blank or made-up arrays.
 
-That is done before any weights are read, except with a rollout program: only its batches show which arrays it sets.
+The checks run before any weights are read, except with a rollout program: only its batches show which arrays it sets.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxrl_lm import advantages, losses, models, rewards, values
+from jaxrl_lm import advantages, losses, rewards
 from jaxrl_lm import vocabulary as built_in
 from jaxrl_lm.errors import UserError, did_you_mean
 from jaxrl_lm.models import HeadInfo, HeadInfos, locate_model, read_head_info
@@ -23,6 +23,7 @@ from jaxrl_lm.training._binding import (
     BOOTSTRAP,
     HEAD_OF,
     OLD,
+    OPTIONAL_ARRAYS,
     RAW_REWARD,
     Arrays,
     Bound,
@@ -30,36 +31,32 @@ from jaxrl_lm.training._binding import (
     array_names,
     per_action,
 )
-from jaxrl_lm.training._method import MEMORY, Method, Streams, inputs_of, output_of
+from jaxrl_lm.training._method import MEMORY, Method, Streams, inputs_of
 
 if TYPE_CHECKING:
     from jaxrl_lm.training._roles import Role
     from jaxrl_lm.training._setup import Setup
 
 
-# Arrays that only some sources and stages make. A function may ask for one optionally, by giving it a default.
-_SOMETIMES: tuple[str, ...] = (
-    "reward",
-    "sampler_logp",
-    "preference",
-    "advantage",
-    "returns",
-    "kind",
-    "lag",
-    "pair_weight",
-    "data_label",
-)
-_SOMETIMES += (RAW_REWARD, "reward_terms", "answer", "data_margin", "tool_calls", *values.__all__)
-# What a program's batch has without the program's asking, so that a stage may replace it unread.
+# The arrays that any batch of a program may have. A stage may replace these without reading them.
 _REPLACEABLE = {"mask", "turn", "terminated", "sampler_logp", "reward", "preference", "answer"}
-
 _NOT_BY_ACTION = ("preference", "reward_terms")  # Their last axis may be as long as T by chance.
+# For each built-in stage that reads a frozen value head: the readout, the state at which it reads that, whether it
+# takes log-odds, and a recipe that trains such a head.
+_FROZEN_HEAD_NEEDS = (
+    (advantages.a_lol, "value", HeadInfo.PROMPTS, False, "vas"),
+    (advantages.success_advantage, "value_after", HeadInfo.FINISHED, True, "success_critic"),
+)
+# The made-up episodes have two turns of two actions. These are the states before and after each action.
+_TURNS = (0, 0, 1, 1)
+_BEFORE = (HeadInfo.PROMPTS, HeadInfo.PREFIXES, HeadInfo.STEPS, HeadInfo.PREFIXES)
+_AFTER = (HeadInfo.PREFIXES, HeadInfo.STEPS, HeadInfo.PREFIXES, HeadInfo.FINISHED)
 
 
 def check_signatures(method: Method) -> None:
     """Checks what does not depend on the batch: the names of stages, and which functions take logits or memory."""
     wide = array_names(method.roles, WIDE_OUTPUTS)
-    outputs, fixed = set(map(output_of, method.stages)), made_by_trainer(method)
+    outputs, fixed = {stage.output for stage in method.stages.values()}, made_by_trainer(method)
     if taken := (outputs & {RAW_REWARD, *fixed, *method.vocabulary}) | (method.vocabulary.keys() & fixed):
         raise UserError(f"A stage or a vocabulary function cannot be named {min(taken)}. Give it another name.")
     _check_vocabulary(method, wide - array_names([OLD], WIDE_OUTPUTS))
@@ -75,6 +72,7 @@ def check_signatures(method: Method) -> None:
 
 
 def check_trains(method: Method) -> None:
+    """Checks that the loss has a gradient in some role."""
     if not method.trained:
         loss = f"The loss of the stream {method.stream}" if method.stream else "The loss"
         raise UserError(
@@ -102,9 +100,9 @@ def check_batch(
 def check_with_zeros(
     method: Method, arrays: Arrays, unset: Collection[str], vocab_size: int, config: ConfigDict
 ) -> tuple[Method, Arrays]:
-    """`check_batch` for a program's batch in which no episode carries the arrays `unset`, and zeros for those.
+    """Runs `check_batch` on a program's batch in which no episode carries the arrays `unset`, and gives their zeros.
 
-    Nothing says whether one is by episode, action or group, so it gets the first form that the method traces with.
+    Such an array may be by episode, action or group, so it gets the first shape and dtype that the method traces with.
     """
     shape = arrays["mask"].shape
     forms = [np.zeros(shape[:rank], dtype) for dtype in (np.float32, bool, np.int32) for rank in (2, 3, 1)]
@@ -121,8 +119,8 @@ def check_with_zeros(
 def check_ignores_padding(method: Method, arrays: Arrays, usual: int) -> None:
     """Refuses a method that depends on T, in a batch whose T has grown past the `usual` one.
 
-    One long episode would otherwise change the objective of all the others. It is tried on made-up numbers for
-    the first `usual` actions, with and without the further padding.
+    One long episode would otherwise change the objective of all the others. The method is run on made-up
+    numbers for the first `usual` actions, with and without the further padding.
     """
     shape, rng = arrays["mask"].shape, np.random.default_rng(0)
     by_action = {name: x for name, x in arrays.items() if x.shape == shape and name not in _NOT_BY_ACTION}
@@ -135,10 +133,8 @@ def check_ignores_padding(method: Method, arrays: Arrays, usual: int) -> None:
     @jax.jit
     def results(batch: Arrays) -> list[jax.Array]:
         staged = method.run_stages(batch, method.first_memory())[0]
-        mask, own = (
-            batch["mask"],
-            (staged[name] for name in map(output_of, method.stages) if name not in _NOT_BY_ACTION),
-        )
+        mask = batch["mask"]
+        own = [staged[stage.output] for stage in method.stages.values() if stage.output not in _NOT_BY_ACTION]
         actions = [jnp.where(mask, x, 0)[..., :usual] for x in own if x.shape == mask.shape]
         return [method.loss_terms(staged)["loss"], *actions]
 
@@ -167,7 +163,7 @@ def _check_program_arrays(method: Method, names: Collection[str]) -> None:
         raise UserError(f"rollout.fn sets {min(taken)}, which is the name of a readout. Give its array another name.")
     if replaced := (method.made & set(names)) - _REPLACEABLE:
         name = min(replaced)
-        stage = next(x for link, x in method.stages.items() if output_of(link) == name)
+        stage = next(x for x in method.stages.values() if x.output == name)
         raise UserError(
             f"rollout.fn sets {name}, but {stage} replaces it without reading it. Set {stage.section}.fn to None, or "
             "give the program's array another name."
@@ -177,17 +173,18 @@ def _check_program_arrays(method: Method, names: Collection[str]) -> None:
 def _check_names(method: Method, blank: Arrays, other_names: Iterable[str], has_program: bool) -> None:
     """Checks that every array which is taken exists, and that the loss trains something."""
     readouts = array_names(method.roles, (*READOUTS, BOOTSTRAP))
-    outputs = {name: output_of(name) for name in method.stages}
-    blank = blank | ({RAW_REWARD: blank["reward"]} if "reward" in blank else {})
+    outputs = {stage.output for stage in method.stages.values()}
+    if "reward" in blank:
+        blank = blank | {RAW_REWARD: blank["reward"]}
     if taken := method.vocabulary.keys() & blank.keys():
         raise UserError(f"A stage or a vocabulary function cannot be named {min(taken)}. Give it another name.")
-    available = {*blank, *readouts, *other_names, *outputs.values(), *method.vocabulary, *built_in.__all__}
-    unmade = set(outputs.values()) - blank.keys()
-    for name, stage in method.stages.items():
-        stage.check_inputs({*_SOMETIMES, *available}, available - unmade | {MEMORY}, has_program)
-        unmade.discard(outputs[name])
+    available = {*blank, *readouts, *other_names, *outputs, *method.vocabulary, *built_in.__all__}
+    unmade = outputs - blank.keys()
+    for stage in method.stages.values():
+        stage.check_inputs({*OPTIONAL_ARRAYS, *available}, available - unmade | {MEMORY}, has_program)
+        unmade.discard(stage.output)
     for function in (*method.losses, *method.metrics.values()):
-        function.check_inputs({*_SOMETIMES, *available}, available, has_program)
+        function.check_inputs({*OPTIONAL_ARRAYS, *available}, available, has_program)
     check_trains(method)
     if not has_program:  # A program's batch has a reward and a preference, whether or not the method needs them.
         _check_all_is_used(method, blank)
@@ -195,17 +192,16 @@ def _check_names(method: Method, blank: Arrays, other_names: Iterable[str], has_
 
 def _check_all_is_used(method: Method, blank: Arrays) -> None:
     """Refuses auxiliary episodes that no loss tells from the others, and a stage that replaces an array in vain."""
-    outputs = {name: output_of(name) for name in method.stages}
     reached = inputs_of(method.losses)
-    if "kind" in blank and "kind" not in reached | inputs_of(
-        x for k, x in method.stages.items() if outputs[k] == "mask"
-    ):
+    masking = [stage for stage in method.stages.values() if stage.output == "mask"]
+    if "kind" in blank and "kind" not in reached | inputs_of(masking):
         raise UserError(
             "The auxiliary or replayed episodes would be trained on like the others, as no loss takes kind. "
             "Use one that does, or set auxiliary and selection.replay.fn to None."
         )
-    for link, stage in reversed(list(method.stages.items())):
-        if (name := outputs[link]) in reached:
+    for stage in reversed(list(method.stages.values())):
+        name = stage.output
+        if name in reached:
             reached |= set(stage.inputs)
         elif name in blank:
             raise UserError(
@@ -215,8 +211,10 @@ def _check_all_is_used(method: Method, blank: Arrays) -> None:
 
 
 def _check_vocabulary(method: Method, wide: set[str]) -> None:
+    """Checks that each vocabulary function takes some of the logits `wide`, and nothing that it cannot have."""
     for function in method.vocabulary.values():
-        for name in function.inputs.keys() - {*wide, "action", "step"}:
+        if unknown := function.inputs.keys() - {*wide, "action", "step"}:
+            name = min(unknown)
             raise UserError(
                 f"{function} takes {name}.{did_you_mean(name, wide)} A vocabulary function can take action, logits, "
                 "q_logits and q2_logits, and ROLE_logits and the like for any role but old. "
@@ -243,14 +241,14 @@ def _batch_axes(method: Method, blank: Arrays) -> dict[str, tuple[int, ...]]:
     size = len(blank["mask"])
     single, double = results(size), results(2 * size)
     axes = {}
-    for name in map(output_of, method.stages):
+    for name in (stage.output for stage in method.stages.values()):
         lengths = zip(single[name].shape, double[name].shape, strict=False)
         axes[name] = tuple(axis for axis, pair in enumerate(lengths) if pair == (size, 2 * size))
     return axes
 
 
 def _check_shapes(method: Method, blank: Arrays, vocab_size: int) -> None:
-    """Traces every function."""
+    """Traces every function, so that a wrong shape or index raises now."""
     chunk = dict.fromkeys(
         array_names(method.roles, WIDE_OUTPUTS), jax.ShapeDtypeStruct((2, 3, vocab_size), jnp.float32)
     )
@@ -261,18 +259,14 @@ def _check_shapes(method: Method, blank: Arrays, vocab_size: int) -> None:
         jax.eval_shape(lambda x: method.measure(method.run_stages(x, method.first_memory())[0]), arrays)
 
 
-# By stage: its readout, the state at which it reads that, whether it takes log-odds, and a recipe for such a head.
-_NEEDS = (
-    (advantages.a_lol, "value", HeadInfo.PROMPTS, False, "vas"),
-    (advantages.success_advantage, "value_after", HeadInfo.FINISHED, True, "success_critic"),
-)
-
-
 def check_frozen_heads(streams: Streams, roles: Mapping[str, "Role"]) -> None:
-    """Refuses a head whose record shows other states or units. Those of a user's own loss are not known."""
+    """Refuses a frozen value head that was trained at other states, or in other units, than a built-in stage reads.
+
+    The units of a head that a user's own loss trained are not known, so any are accepted.
+    """
     frozen = {name: role for name, role in roles.items() if name not in streams.trained and not role.follows}
     stages = [stage for method in streams for stage in method.stages.values()]
-    for fn, readout, state, takes_log_odds, recipe in _NEEDS:
+    for fn, readout, state, takes_log_odds, recipe in _FROZEN_HEAD_NEEDS:
         for name, role in frozen.items():
             readers = [x for x in stages if x.fn is fn and array_name(name, readout) in x.inputs]
             if not readers or role.model._shapes_only:
@@ -280,11 +274,9 @@ def check_frozen_heads(streams: Streams, roles: Mapping[str, "Role"]) -> None:
             meaning = read_head_info(locate_model(role.path)).get("value")
             if meaning is None:
                 continue
-            has_known_units = meaning.units == HeadInfo.LOG_ODDS or all(
-                x.startswith("jaxrl_lm.") for x in meaning.losses
-            )
-            has_other_units = has_known_units and (meaning.units == HeadInfo.LOG_ODDS) != takes_log_odds
-            if has_other_units or state not in meaning.states:
+            gives_log_odds = meaning.units == HeadInfo.LOG_ODDS
+            has_known_units = gives_log_odds or all(x.startswith("jaxrl_lm.") for x in meaning.losses)
+            if (has_known_units and gives_log_odds != takes_log_odds) or state not in meaning.states:
                 wanted = "log-odds of success" if takes_log_odds else "expected rewards"
                 trained = ", ".join(HeadInfo.STATES.get(x, x) for x in meaning.states)
                 raise UserError(
@@ -293,40 +285,35 @@ def check_frozen_heads(streams: Streams, roles: Mapping[str, "Role"]) -> None:
                 )
 
 
-# The made-up episodes have two turns of two actions. These are the states before and after each action.
-_TURNS = (0, 0, 1, 1)
-_BEFORE, _AFTER = (
-    (HeadInfo.PROMPTS, HeadInfo.PREFIXES, HeadInfo.STEPS, HeadInfo.PREFIXES),
-    (HeadInfo.PREFIXES, HeadInfo.STEPS, HeadInfo.PREFIXES, HeadInfo.FINISHED),
-)
-
-
 def head_meanings(setup: "Setup") -> dict[str, HeadInfos]:
-    """For each role that the run saves. A head that the run does not train keeps the meaning that it came with."""
+    """What each head of each saved role means. One that the run does not train keeps the meaning that it came with."""
     found: dict[str, HeadInfos] = {}
     for name in setup.exported:
         role, own = setup.roles[name], {}
         for head in role.model.params.get("heads", ()):
             trainers = [x for x in setup.streams if head in map(HEAD_OF.get, x.trained_readouts.get(name, ()))]
             if trainers:
-                own[head] = _together([_trained_meaning(setup, method, name, head) for method in trainers])
+                own[head] = _joint_meaning([_trained_meaning(setup, method, name, head) for method in trainers])
             else:
-                own[head] = models.read_head_info(locate_model(role.path)).get(head)
+                own[head] = read_head_info(locate_model(role.path)).get(head)
         found[name] = {head: x for head, x in own.items() if x is not None}
     return found
 
 
-def _together(meanings: Sequence[HeadInfo | None]) -> HeadInfo | None:
+def _joint_meaning(meanings: Sequence[HeadInfo | None]) -> HeadInfo | None:
     """The meaning of a head that several streams train. It has none unless they agree on its units."""
     known = [x for x in meanings if x is not None]
     if len(known) < len(meanings) or len({x.units for x in known}) > 1:
         return None
-    states = tuple(state for state in models.HeadInfo.STATES if any(state in x.states for x in known))
+    states = tuple(state for state in HeadInfo.STATES if any(state in x.states for x in known))
     return HeadInfo(tuple(name for x in known for name in x.losses), states, known[0].units)
 
 
 def _trained_meaning(setup: "Setup", method: Method, role: str, head: str) -> HeadInfo | None:
-    """None if the made-up batch does not tell, as when a vocabulary function reads the head."""
+    """The meaning of a head, from the states at which a made-up batch gives it a gradient.
+
+    It is None if that batch cannot tell, as when a vocabulary function reads the head.
+    """
     readouts = [x for x in method.trained_readouts[role] if HEAD_OF[x] == head]
     if WIDE_OUTPUTS.keys() & set(readouts):
         return None
@@ -346,7 +333,7 @@ def _trained_meaning(setup: "Setup", method: Method, role: str, head: str) -> He
             trainers.append(loss)
     if not trainers:
         return None
-    ordered = tuple(x for x in models.HeadInfo.STATES if x in states)
+    ordered = tuple(x for x in HeadInfo.STATES if x in states)
     return HeadInfo(tuple(x.name for x in trainers), ordered, _units(method, trainers))
 
 
@@ -360,9 +347,9 @@ def _gradients(method: Method, loss: Bound, names: tuple[str, ...], arrays: Arra
 
 def _units(method: Method, trainers: list[Bound]) -> str:
     if any(x.fn in (losses.success_critic, losses.process_reward_model) for x in trainers):
-        return models.HeadInfo.LOG_ODDS
-    stages = [stage for name, stage in method.stages.items() if output_of(name) == "reward"]
-    return models.HeadInfo.SHAPED if any(x.fn is not rewards.kl_penalty for x in stages) else models.HeadInfo.REWARDS
+        return HeadInfo.LOG_ODDS
+    stages = [stage for stage in method.stages.values() if stage.output == "reward"]
+    return HeadInfo.SHAPED if any(x.fn is not rewards.kl_penalty for x in stages) else HeadInfo.REWARDS
 
 
 def _made_up_batch(setup: "Setup", method: Method) -> Arrays:

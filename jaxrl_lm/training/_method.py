@@ -1,9 +1,7 @@
-"""The order of stages. Those named `ARRAY_1`, `ARRAY_2`, ... form a chain that rewrites ARRAY."""
+"""A method as data: stages, a weighted sum of losses, and metrics, with the readouts that their signatures ask for."""
 
 import dataclasses
-import graphlib
 import inspect
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -23,40 +21,15 @@ from jaxrl_lm.training._binding import (
     RAW_REWARD,
     Arrays,
     Bound,
+    Stage,
     array_name,
     array_names,
     by_role,
     origin,
 )
 
-
-def _link(name: str) -> tuple[str, int]:
-    found = re.fullmatch(r"(.+)_([0-9]+)", name)
-    return (found[1], int(found[2])) if found else (name, -1)
-
-
-def output_of(name: str) -> str:
-    """The array that the stage of this name gives."""
-    return _link(name)[0]
-
-
-def in_order(stages: Mapping[str, Bound]) -> dict[str, Bound]:
-    """Each stage comes after the earlier links of its own chain, and after every link of the chains that it takes."""
-
-    def precedes(other: str, name: str) -> bool:
-        if output_of(other) == output_of(name):
-            return _link(other) < _link(name)
-        return output_of(other) in stages[name].inputs
-
-    graph = {name: [other for other in stages if precedes(other, name)] for name in stages}
-    try:
-        return {name: stages[name] for name in graphlib.TopologicalSorter(graph).static_order()}
-    except graphlib.CycleError as error:
-        raise UserError(f"The stages {' and '.join(sorted(set(error.args[1])))} need each other's results.") from error
-
-
 MEMORY = "state"  # The parameter by which a stage takes its memory. Its default is the first value.
-# What the loop itself logs.
+# The names that the training loop logs, which a metric may not take.
 _LOGGED = {"step", "step_seconds", "grad_norm", "learning_rate", "updates", "skipped_updates", "tokens", "microbatches"}
 _LOGGED |= {"padding_share", "dropped_rows", "truncated_rows", "missing_rewards", "missing_ref_rewards", "rows"}
 _LOGGED |= {"sampling_rounds", "kept_share", "sampled_reward", "replayed", "segment_states"}
@@ -65,23 +38,26 @@ _LOGGED |= {"model_flops", "tokens_per_second", "mfu", "turns", "cut_turn_share"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Method:
-    """What is done with one stream's episodes. Binding has applied its aliases, so here `logp` is the policy's."""
+    """The functions that one stream's episodes go through.
 
-    stages: Mapping[str, Bound]  # In the order in which they run.
-    terms: Mapping[str, tuple[Any, Bound]]  # The weight and the loss. A lone loss has the name "".
+    They are bound to arrays by their full names: where a function's `logp` is another role's, it is `ROLE_logp` here.
+    """
+
+    stages: Mapping[str, Stage]  # In the order in which they run.
+    terms: Mapping[str, tuple[Any, Bound]]  # Each term's weight and loss. `loss.fn` has the name "".
     metrics: Mapping[str, Bound]
     vocabulary: Mapping[str, Bound]  # Functions of logits.
     roles: tuple[str, ...]  # Every role that may be asked for.
-    trainable: tuple[str, ...]  # Those that are trained if a loss reads them.
-    selection: Mapping[str, Bound]  # By part. These see only what the source gives, so they ask for no array.
+    trainable: tuple[str, ...]  # The roles that are trained if a loss reads them.
+    selection: Mapping[str, Bound]  # They see only what the source gives, so they ask for no further array.
     stream: str = ""  # The default stream has the empty name.
     role: str = POLICY  # The role whose episodes these are. `old` is that role before the step's first update.
     weight: Any = 1  # Of its gradient: a number, or a schedule of the step.
     every: int = 1
     # With one update in a step, `logp` stands in for `old_logp`. That saves a forward pass, and makes ratios exactly 1.
     old_is_current: bool = False
-    prompt_ids: int = 1  # How many there are, for stages with a memory of each prompt.
-    reward_terms: int = 1  # Likewise, for those whose first `state` is a function of `terms`.
+    prompt_ids: int = 1  # The number of prompts, for stages with a memory of each.
+    reward_terms: int = 1  # The number of rewards, for stages whose first `state` is a function of `terms`.
     widths: Mapping[str, int] = dataclasses.field(default_factory=dict)  # Of each loaded role's hidden states.
     # For minibatches: the axes of each stage's result that run over the prompts.
     batch_axes: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
@@ -96,19 +72,19 @@ class Method:
 
     @property
     def names(self) -> set[str]:
-        """The arrays that are asked for. A metric's optional ones are not."""
+        """The arrays that the functions take, less the optional ones of metrics."""
         required = {origin(name) for metric in self.metrics.values() for name in metric.required}
         return self.names_for_training | required
 
     @property
     def names_for_training(self) -> set[str]:
-        """Those that more than a metric asks for."""
+        """The arrays that the losses, stages and vocabulary functions take."""
         return inputs_of([*self.vocabulary.values(), *self.stages.values(), *self.losses])
 
     @property
     def made(self) -> set[str]:
         """The arrays that stages make from others, and so need not come from the source."""
-        first = {output_of(name): stage for name, stage in reversed(list(self.stages.items()))}
+        first = {stage.output: stage for stage in reversed(list(self.stages.values()))}
         return {name for name, stage in first.items() if name not in stage.inputs}
 
     @property
@@ -118,18 +94,19 @@ class Method:
 
     @property
     def readouts(self) -> dict[str, tuple[str, ...]]:
-        """What to read from each role that is needed."""
+        """The readouts that the functions take, by role."""
         return by_role(self.names, self.roles)
 
     @property
     def trained_readouts(self) -> dict[str, tuple[str, ...]]:
-        """Those through which the loss has a gradient."""
+        """The readouts through which the loss has a gradient, by role."""
         taken = inputs_of(self.losses)
         taken |= inputs_of(function for name, function in self.vocabulary.items() if name in taken)
         return by_role(taken, self.trainable)
 
     @property
     def trained(self) -> tuple[str, ...]:
+        """The roles that get a gradient."""
         return tuple(self.trained_readouts)
 
     @property
@@ -138,14 +115,15 @@ class Method:
 
     @property
     def live_readouts(self) -> dict[str, tuple[str, ...]]:
-        """Those that are read along with each gradient: of the trained roles, and of those whose logits are needed."""
+        """The readouts of the gradient's forward pass: of the trained roles, and of roles whose logits are taken."""
         return {role: x for role, x in self.readouts.items() if role in self.trained or WIDE_OUTPUTS.keys() & set(x)}
 
     @property
     def names_before_update(self) -> set[str]:
-        """The arrays to read first: all but the live ones, unless a stage takes them."""
+        """The arrays needed before the first update: all but those of the gradient's pass that no stage takes."""
         live = array_names(self.live_readouts, (*READOUTS, *WIDE_OUTPUTS)) | self.vocabulary.keys()
-        live |= {"old_logp"} if self.old_is_current else set()
+        if self.old_is_current:
+            live.add("old_logp")
         return self.names - (live - inputs_of(self.stages.values()))
 
     def holder(self, role: str) -> str:
@@ -183,10 +161,12 @@ class Method:
 
     def beta(self, step: int) -> float:
         """The KL strength by which credit is scaled: the loss's `beta`, or 1 if it has none."""
-        values: Iterable[Any] = (loss.hyperparameters(step).get("beta") for loss in self.losses)
-        return next((float(x) for x in values if is_number(x) or (isinstance(x, jax.Array) and not x.shape)), 1.0)
+        betas: Iterable[Any] = (loss.hyperparameters(step).get("beta") for loss in self.losses)
+        return next((float(x) for x in betas if is_number(x) or (isinstance(x, jax.Array) and not x.shape)), 1.0)
 
     def first_memory(self) -> dict[str, Any]:
+        """The first state of each stage with memory. A default that is a function gets the size that it names."""
+
         def strongly_typed(x: Any) -> jax.Array:
             return jnp.asarray(x, jnp.asarray(x).dtype)
 
@@ -206,20 +186,20 @@ class Method:
         for number, (name, stage) in enumerate(self.stages.items()):
             result = stage(arrays | {MEMORY: memory.get(name), "key": jax.random.fold_in(arrays["key"], number)})
             if name in memory:
-                if not (isinstance(result, tuple) and len(result) == 2 and _layout(result[1]) == _layout(memory[name])):
+                if not (isinstance(result, tuple) and len(result) == 2 and _shapes(result[1]) == _shapes(memory[name])):
                     raise UserError(
                         f"{stage} must return its result and a new state with the shapes and dtypes of the old."
                     )
                 result, new = result
-                finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(new)]).all()
-                memory[name] = optax.tree.where(finite, new, memory[name])
+                is_finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(new)]).all()
+                memory[name] = optax.tree.where(is_finite, new, memory[name])
             if not isinstance(result, jax.Array):
                 raise UserError(f"{stage} must return an array, not {type(result).__name__}.")
-            arrays[output_of(name)] = result
+            arrays[stage.output] = result
         return arrays, memory
 
     def minibatch(self, arrays: Arrays, index: int, count: int) -> Arrays:
-        """One of `count` equal shares of the groups. What has no axis over the prompts goes whole."""
+        """One of `count` equal shares of the groups. An array with no axis over the prompts is not split."""
         if count == 1:
             return arrays
         part = {}
@@ -229,14 +209,14 @@ class Method:
             part[name] = x
         return part | {"key": jax.random.fold_in(arrays["key"], index)}
 
-    def _with_old(self, arrays: Arrays) -> Arrays:
+    def _with_old_logp(self, arrays: Arrays) -> Arrays:
         if not self.old_is_current:
             return arrays
         return arrays | {"old_logp": jax.lax.stop_gradient(arrays[array_name(self.role, "logp")])}
 
     def loss_terms(self, arrays: Arrays) -> dict[str, jax.Array]:
         """The weighted sum as `loss`, and each named term before its weight as `loss/NAME`."""
-        values, arrays = {"loss": jnp.zeros(())}, self._with_old(arrays)
+        values, arrays = {"loss": jnp.zeros(())}, self._with_old_logp(arrays)
         for name, (weight, loss) in self.terms.items():
             value = loss(arrays)
             if not isinstance(value, jax.Array) or value.shape != ():
@@ -251,8 +231,8 @@ class Method:
         return values
 
     def measure(self, arrays: Arrays) -> dict[str, jax.Array]:
-        """The loss, its terms and the metrics. A batch of filler has none, so they are NaN rather than 0."""
-        values, arrays = self.loss_terms(arrays), self._with_old(arrays)
+        """The loss, its terms and the metrics. For a batch that is all padding they are NaN, not 0."""
+        values, arrays = self.loss_terms(arrays), self._with_old_logp(arrays)
         for name, metric in self.metrics.items():
             result = metric(arrays)
             for key, value in (result if isinstance(result, Mapping) else {name: result}).items():
@@ -296,16 +276,17 @@ class Streams:
 
     @property
     def readouts(self) -> dict[str, set[str]]:
-        """What is read with the weights of each role."""
+        """The readouts that any stream takes, by the role whose weights give them."""
         return self._by_holder(lambda method: method.readouts)
 
     @property
     def trained_readouts(self) -> dict[str, set[str]]:
-        """Those through which a loss has a gradient."""
+        """The readouts through which any loss has a gradient, by role."""
         return self._by_holder(lambda method: method.trained_readouts)
 
     @property
     def trained(self) -> tuple[str, ...]:
+        """The roles that get a gradient."""
         return tuple(self.trained_readouts)
 
     def first_memory(self) -> dict[str, dict[str, Any]]:
@@ -321,9 +302,9 @@ class Streams:
 
 
 def inputs_of(functions: Iterable[Bound]) -> set[str]:
-    """The arrays that must be there for these functions."""
+    """The arrays that these functions take, or that those are derived from."""
     return {origin(name) for function in functions for name in function.inputs}
 
 
-def _layout(tree: Any) -> Any:
+def _shapes(tree: Any) -> Any:
     return jax.tree.map(lambda x: (jnp.shape(x), jnp.result_type(x)), tree)

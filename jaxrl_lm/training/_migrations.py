@@ -1,27 +1,55 @@
-"""Lets a run that was stored in format 1 go on with the settings that it began with, although defaults have changed.
+"""Lets a run that was stored in an earlier format resume as it began. All such migrations are here.
 
-Its record says what each setting was, but not whether the user chose it. So the tables here list the defaults that have
-changed, and a run keeps each of those that it had, unless an override says otherwise.
+Format 1 had other defaults. Its record says what each setting was, but not whether the user chose it. So the tables
+here list the defaults that have changed, and a run keeps each of those that it had, unless an override says otherwise.
+
+In formats 1 and 2, a stage's name gave its place, as in `reward_3`, and a sum of losses could be `loss.terms`. Such a
+run keeps its stages' names, as its checkpoints and logs hold them. It resumes with the old keys or the new ones.
 """
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import jax
 from flax.traverse_util import unflatten_dict
+from ml_collections import ConfigDict
 
 from jaxrl_lm import values
-from jaxrl_lm.config import KEYS, LINK, DefaultRate, flatten, is_same_function
+from jaxrl_lm.config import (
+    ACCEPTS_NUMBERED_STAGES,
+    KEYS,
+    PLACE_KEYS,
+    DefaultRate,
+    Settings,
+    apply_overrides,
+    checked_config,
+    flatten,
+    function_name,
+    is_number,
+    is_same_function,
+    numbered_place,
+    resolve,
+    split_stream,
+    stage_in_place_of,
+    stream_prefix,
+)
 from jaxrl_lm.errors import say
 from jaxrl_lm.rollouts import REPLAY_BUFFER, Episode, ReplayBuffer, RoleTokenizer, given_episode
 from jaxrl_lm.runtime import Trajectory
-from jaxrl_lm.training._binding import POLICY
+from jaxrl_lm.training._binding import OPTIONAL_ARRAYS, POLICY
 
 if TYPE_CHECKING:
     from jaxrl_lm.training._setup import Setup
 
 
+_LAST_WITH_NUMBERED_STAGES = 2
+_STAGE_KEY = re.compile(r"(?P<section>(?:streams\.\w+\.)?stages\.\w+)\.(?P<setting>\w+)")
+_TERMS = re.compile(r"^((?:streams\.\w+\.)?)loss\.terms\.")
+
 _LOSS, _REWARD = "jaxrl_lm.losses:", "jaxrl_lm.rewards:"
-# The values that leave a run as it was without these keys.
+# The keys that format 1 lacked, with the values that leave a run as it was.
 _NEW_KEYS: dict[str, Any] = {"optimizer.by_layer": False, "data.keep_pair_order": True, "rollout.max_lag": 0}
 _NEW_KEYS |= {f"stages.{name}.fn": None for name in values.__all__}
 # Keys that a run fills in where they are None.
@@ -60,17 +88,59 @@ _RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     ("selection.pick.fn", "jaxrl_lm.selection:best_worst"): {"stages.reward_3.beta": 0.05},
     ("selection.priority.fn", "jaxrl_lm.selection:mopps"): _GRPO,
     ("selection.priority.fn", "jaxrl_lm.selection:unsolved"): _GRPO,
-    ("stages.reward_1.fn", f"{_REWARD}z_score"): {"stages.reward_1.fn": None, "loss.beta": 0.05},
+    ("stages.z_score.fn", f"{_REWARD}z_score"): {"stages.reward_1.fn": None, "loss.beta": 0.05},
 }
 
 
 def migrate(record: dict[str, Any]) -> dict[str, Any]:
-    """The record with a value for each key that is newer than it."""
-    if record["format_version"] != 1:
+    """The record of a run, with the keys of the present format. Its `format_version` stays the stored one."""
+    version = record["format_version"]
+    if version > _LAST_WITH_NUMBERED_STAGES:
         return record
-    config = flatten(record["config"])
-    config = _NEW_KEYS | {"data.chat": False} | _old_hyperparameters(config) | config
-    return record | {"config": unflatten_dict(config, sep="."), "first_format_version": 1}
+    config = {_new_key(key): x for key, x in flatten(record["config"]).items()}
+    if version == 1:
+        config = _NEW_KEYS | {"data.chat": False} | _old_hyperparameters(config) | config
+    if config.get("reward.model") is None:
+        config["reward.output"] = None  # It was filled in even without a model.
+    digests = {name: {_new_key(key): x for key, x in record.get(name, {}).items()} for name in ("code", "files")}
+    changes = {"config": unflatten_dict(_with_places(config), sep="."), **digests}
+    return {"first_format_version": version} | record | changes
+
+
+def _new_key(key: str) -> str:
+    """The present spelling of a key in a record of format 1 or 2."""
+    if (found := _STAGE_KEY.fullmatch(key)) and found["setting"] in PLACE_KEYS:
+        return f"{key}_"  # It was a hyperparameter.
+    return _TERMS.sub(r"\1loss.plus.", key)
+
+
+def resolve_resumed(
+    record: Mapping[str, Any],
+    load_recipe: Callable[[], Settings],
+    overrides: Mapping[str, Any],
+    get_recipe: Callable[[str], Settings],
+) -> ConfigDict:
+    """Resolves the config of a command that resumes the run of a migrated `record`, as it resolved at the start."""
+    stored, first_version = flatten(record["config"]), record.get("first_format_version")
+    if first_version not in range(1, _LAST_WITH_NUMBERED_STAGES + 1):
+        return resolve(load_recipe(), overrides, get_recipe)
+
+    def recipe_of_stream(name: str) -> dict[str, Any]:
+        return _with_loss_plus(_without_replaced_stages(flatten(get_recipe(name))), {})[0]
+
+    token = ACCEPTS_NUMBERED_STAGES.set(True)
+    try:
+        recipe, overrides = _with_loss_plus(_without_replaced_stages(flatten(load_recipe())), flatten(overrides))
+        if first_version == 1:
+            overrides = _format_1_defaults(stored, recipe) | overrides
+        had_no_bound = stored.get("selection.replay.fn") and stored.get(_REPLAY_BOUND) is None
+        if had_no_bound and recipe.get(_REPLAY_BOUND) in (None, KEYS[_REPLAY_BOUND].default):
+            overrides = {_REPLAY_BOUND: None} | overrides  # The run is older than the bound.
+        settings = apply_overrides(recipe, overrides, recipe_of_stream)
+    finally:
+        ACCEPTS_NUMBERED_STAGES.reset(token)
+    settings = _with_places(_with_numbered_stages(settings, stored))
+    return checked_config(_inherited_by_metrics(stored, settings) | settings)
 
 
 def _old_hyperparameters(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,30 +148,100 @@ def _old_hyperparameters(config: Mapping[str, Any]) -> dict[str, Any]:
     return {section + key: x for section, fn in functions.items() for key, x in _HYPERPARAMETERS.get(fn, {}).items()}
 
 
-def with_stored_defaults(
-    record: Mapping[str, Any], recipe: dict[str, Any], overrides: dict[str, Any]
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The flat recipe and overrides, changed so that they resolve as they did when the run began."""
-    stored = flatten(record["config"])
-    had_no_bound = stored.get("selection.replay.fn") and stored.get(_REPLAY_BOUND) is None
-    if had_no_bound and recipe.get(_REPLAY_BOUND) in (None, KEYS[_REPLAY_BOUND].default):
-        overrides = {_REPLAY_BOUND: None} | overrides  # In any format, the run may be older than the bound.
-    if record.get("first_format_version") != 1:
-        return recipe, overrides
+def _format_1_defaults(stored: Mapping[str, Any], recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """The overrides that give a run the defaults of format 1 with which it began."""
     old = {key: x for key, x in _old_hyperparameters(stored).items() if key not in recipe}
     old |= {key: float(x) for key, x in recipe.items() if isinstance(x, DefaultRate)}  # LoRA had the same rate.
     old |= {key: x for key, x in _OLD_MESH.items() if recipe.get(key) is None}
     for (key, value), settings in _RECIPES.items():
         if recipe.get(key) == value:
             old |= settings
-    kept = {key: x for key, x in old.items() if stored.get(key) == x}
+    kept = {}
+    for key, value in old.items():
+        if stored.get(key) == value:
+            section, _, setting = key.rpartition(".")
+            # Under the stage's present name, so that an override in either spelling takes precedence.
+            kept[f"{stage_in_place_of(section, recipe) or section}.{setting}" if section else key] = value
     kept |= {key: stored[key] for key in _NEW_KEYS if key in stored}
-    kept |= {key: stored[key] for key in _FILLED_IN if key in stored and recipe.get(key) is None}
+    return kept | {key: stored[key] for key in _FILLED_IN if key in stored and recipe.get(key) is None}
 
-    # In format 1 an override could take the place of a recipe's link.
-    links = [key for key in overrides if LINK.fullmatch(key) and not is_same_function(overrides[key], recipe.get(key))]
-    sections = tuple(key.removesuffix("fn") for key in links)
-    return {key: x for key, x in recipe.items() if not key.startswith(sections)}, kept | overrides
+
+def _with_loss_plus(recipe: Mapping[str, Any], overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A flat recipe and overrides with `loss.plus` for `loss.terms`. Those and `loss.fn` replaced each other."""
+
+    def renamed(settings: Mapping[str, Any]) -> dict[str, Any]:
+        terms = [_TERMS.match(key) for key, x in settings.items() if key.endswith(".fn") and x is not None]
+        no_main_loss = {f"{found[1]}loss.fn": None for found in terms if found}
+        return no_main_loss | {_TERMS.sub(r"\1loss.plus.", key): x for key, x in settings.items()}
+
+    replaced = tuple(key.removesuffix("fn") + "terms." for key, x in overrides.items() if key.endswith("loss.fn") and x)
+    return renamed({key: x for key, x in recipe.items() if not key.startswith(replaced)}), renamed(overrides)
+
+
+def _inherited_by_metrics(stored: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The numbers that metrics took from `loss.terms`, which had precedence over the terms of `loss.plus`."""
+    kept = {}
+    for key, value in stored.items():
+        stream, within = split_stream(key)
+        function = f"{key.rpartition('.')[0]}.fn"
+        had_terms = not stored.get(f"{stream_prefix(stream)}loss.fn")
+        is_same = settings.get(function) and function_name(settings[function]) == stored.get(function)
+        if had_terms and within.startswith("metrics.") and is_number(value) and is_same:
+            kept[key] = value
+    return kept
+
+
+def _without_replaced_stages(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """A flat recipe without each named stage to whose place it assigns another, as by `stages.reward_3 = {...}`."""
+    sections = [stage_in_place_of(key.removesuffix(".fn"), recipe) for key in recipe if key.endswith(".fn")]
+    replaced = tuple(f"{section}." for section in sections if section)
+    return {key: x for key, x in recipe.items() if not key.startswith(replaced)}
+
+
+def _split_stages(settings: Mapping[str, Any]) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
+    """Splits flat settings into those of each stage, by its section, and all others."""
+    stages: dict[str, dict[str, Any]] = {}
+    others = {}
+    for key, value in settings.items():
+        if found := _STAGE_KEY.fullmatch(key):
+            stages.setdefault(found["section"], {})[found["setting"]] = value
+        else:
+            others[key] = value
+    return stages, others
+
+
+def _with_numbered_stages(settings: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives each named stage the number of its place, and applies to it the keys that were given by that number."""
+    stages, others = _split_stages(settings)
+    for section, stage in stages.items():
+        for key in PLACE_KEYS:
+            if f"{section}.{key}_" in stored and f"{key}_" not in stage:  # There `key` is a hyperparameter.
+                stage[f"{key}_"] = stage.pop(key, stored[f"{section}.{key}_"])
+    for section, stage in list(stages.items()):
+        output, order = stage.get("output"), stage.get("order")
+        if not (output and is_number(order) and order >= 0 and order % 10 == 0):
+            continue
+        numbered = f"{section.rpartition('.')[0]}.{output}_{int(order) // 10}"
+        changes = stages.get(numbered, {})
+        if "output" in changes:  # It has its number already, or two stages claim the place, which is refused later.
+            continue
+        is_replaced = "fn" in changes and not is_same_function(changes["fn"], stage.get("fn"))
+        stages[numbered] = {key: x for key, x in stage.items() if not is_replaced or key == "heads"} | changes
+        stages[numbered] |= {"output": output, "order": order}
+        del stages[section]
+    return others | flatten(stages)
+
+
+def _with_places(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives each stage the `output` and `order` that its name stood for."""
+    stages, others = _split_stages(settings)
+    for section, stage in list(stages.items()):
+        name = section.rpartition(".")[2]
+        if stage.get("fn") is not None and name not in OPTIONAL_ARRAYS:
+            stages[section] = (numbered_place(name) or {"output": name}) | stage
+        elif "fn" in stage and numbered_place(name):
+            del stages[section]
+    return others | flatten(stages)
 
 
 def accepts_other_rows(record: Mapping[str, Any], setup: "Setup") -> bool:
@@ -119,6 +259,21 @@ def accepts_other_rows(record: Mapping[str, Any], setup: "Setup") -> bool:
         "it is read more faithfully now, as CHANGELOG.md describes. The run goes on with the rows as they read now."
     )
     return True
+
+
+def may_differ(record: Mapping[str, Any], key: str) -> bool:
+    """Whether `key` sets aside a column that format 1 ignored, and that is now refused unless it is set aside."""
+    return bool(record["format_version"] == 1) and key.startswith("data.columns.unused_")
+
+
+def lacks_checksums(progress: Mapping[str, Any]) -> bool:
+    """Whether a checkpoint's progress is of format 1. That goes by its keys, as its version may be what is damaged."""
+    return progress.keys() <= {"format_version", "step", "position", "buffer"}
+
+
+def has_spare_unembedding(item: Path, abstract: Any) -> bool:
+    """Whether a checkpoint's item holds the unread unembedding that format 1 kept for a role that was a classifier."""
+    return "unembedding" in (item / "_METADATA").read_text() and "unembedding" not in str(jax.tree.structure(abstract))
 
 
 def upgrade_program_state(

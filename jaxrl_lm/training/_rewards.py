@@ -166,7 +166,7 @@ def with_judge_defaults(config: ConfigDict) -> ConfigDict:
     output = config.reward.output
     if output is None and use == Scoring.PROCESS:
         output = judges.LOWEST_PROBABILITY
-    elif output is None:
+    elif output is None and use is not None:
         output = judges.default_output(own["model"]) if use == Scoring.REWARD else "probability"
     replaced = []
     if "pairwise" in own or use == Scoring.PREFERENCE:

@@ -42,11 +42,11 @@ from jaxrl_lm.signatures import EMPTY, split_signature
 from jaxrl_lm.training._binding import POLICY, is_schedule
 from jaxrl_lm.training._checks import head_meanings
 from jaxrl_lm.training._memory import describe_devices
-from jaxrl_lm.training._migrations import accepts_other_rows, migrate
+from jaxrl_lm.training._migrations import accepts_other_rows, may_differ, migrate
 from jaxrl_lm.training._programs import named_tools
 from jaxrl_lm.training._setup import Setup
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _PACKAGES = ("jaxrl-lm", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "transformers", "tokenizers")
 # A schedule is a function, so it is recorded by its values at these steps.
@@ -294,8 +294,7 @@ def differences(stored: Mapping[str, Any], setup: Setup) -> list[str]:
     old = {key: _to_json(key, x, x) for key, x in defaults.items()} | flatten(stored["config"])
     new = flatten(current["config"])
     changed = [key for key in sorted(old | new) if not may_change(key) and not _is_same(old.get(key), new.get(key))]
-    if stored["format_version"] == 1:  # Such a run may have to set aside a column that it ignored.
-        changed = [key for key in changed if not key.startswith("data.columns.unused_")]
+    changed = [key for key in changed if not may_differ(stored, key)]
     found = [f"{key} was {_show(old.get(key))} and is now {_show(new.get(key))}" for key in changed]
     if found:
         return found  # Other data or code is then most likely a consequence.

@@ -11,7 +11,7 @@ import inspect
 import jaxrl_lm
 from jaxrl_lm.cli import _KEYED_FLAGS, _build_parser
 from jaxrl_lm.config import KEYS
-from jaxrl_lm.recipes import _names
+from jaxrl_lm.recipes import recipe_names
 
 # Users get these from a function, and only these of their members are documented.
 _MEMBERS = {"Batch": {"mask"}, "Model": {"params", "mesh", "pack", "readouts", "split", "join", "with_params"}}
@@ -65,7 +65,7 @@ def lines():
     yield from _command("jaxrl-lm", _build_parser())
     yield from (f"jaxrl-lm {command} {prefix}KEY" for command, prefixes in _KEYED_FLAGS.items() for prefix in prefixes)
     yield from (f"config {name}={key.default!r}" for name, key in sorted(KEYS.items()))
-    yield from (f"recipe {name}" for name in _names())
+    yield from (f"recipe {name}" for name in recipe_names())
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ import pytest
 from flax.traverse_util import unflatten_dict
 
 import jaxrl_lm
-from jaxrl_lm.config import REQUIRED, flatten, function_name, may_change, resolve
-from jaxrl_lm.training import build_method, with_stored_defaults
+from jaxrl_lm.config import REQUIRED, flatten, function_name, may_change
+from jaxrl_lm.training import build_method, resolve_resumed
 from jaxrl_lm.training._migrations import migrate
 
 STORED = json.loads(Path(__file__).with_name("settings-v1.json").read_text(encoding="utf-8"))
@@ -21,7 +21,7 @@ def resumed(name, overrides):
     overrides = required | {"model.path": "model", "data.path": "rows.jsonl", "eval.path": None} | overrides
     config = STORED["defaults"] | {"max_length": 1024, "max_new_tokens": 64} | STORED["recipes"][name] | overrides
     record = migrate({"format_version": 1, "config": unflatten_dict(config, sep=".")})
-    config = resolve(*with_stored_defaults(record, recipe, overrides))
+    config = resolve_resumed(record, lambda: recipe, overrides, jaxrl_lm.get_config)
     method = build_method(config)
     bound = {
         f"{x.section}.{k}": v for x in (*method.functions, *method.selection.values()) for k, v in x.values.items()
@@ -45,6 +45,13 @@ def test_so_does_a_run_with_lora_or_with_a_replaced_link():
     assert resumed("sft", {"lora.rank": 4})[1]["optimizer.learning_rate"] == 2e-5
     link = {"stages.advantage_1.fn": "jaxrl_lm.advantages:high_entropy"}
     assert link.items() <= resumed("ppo", link)[1].items()
+
+
+def test_an_override_by_a_stages_new_name_is_not_hidden_by_a_kept_default():
+    stored = STORED["defaults"] | STORED["recipes"]["pf_ppo"]
+    record = migrate({"format_version": 1, "config": unflatten_dict(stored, sep=".")})
+    given = {"model.path": "model", "data.path": "rows.jsonl", "stages.kl.beta": 0.3}
+    assert resolve_resumed(record, lambda: jaxrl_lm.get_config("pf_ppo"), given, None).stages.reward_3.beta == 0.3
 
 
 def test_a_replay_buffer_that_had_no_bound_gets_one_only_if_asked():

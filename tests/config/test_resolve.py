@@ -1,3 +1,4 @@
+import copy
 import sys
 
 import jax.numpy as jnp
@@ -5,7 +6,7 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.config import parse_value, resolve
+from jaxrl_lm.config import parse_value, resolve, updated
 from tests import tiny
 from tests.helpers import vowels
 
@@ -65,7 +66,10 @@ def wrong_shapes(logp):
         ("sft", {"roles.ref.follow_rate": 0.1}, "nothing takes a readout of it"),
         ("sft", {"loss.reduction": "mean"}, "reduction must be token_mean"),
         ("sft", {"optimizer.fn": "optax:sgd", "optimizer.b1": 0.9}, "Unknown config key optimizer.b1"),
-        ("dpo", {"loss.terms.a.fn": misspelt, "loss.beta": 1}, "loss.beta and loss.terms are both set"),
+        ("dpo", {"loss.fn": None, "loss.plus.a.fn": misspelt, "loss.beta": 1}, "loss.beta is set, but loss.fn is not"),
+        ("dpo", {"loss.fn": None}, "loss.fn is not set"),
+        ("dpo", {"loss.plus": 1}, "Unknown config key loss.plus"),
+        ("dpo", {"roles.teacher.pth": "x"}, "Did you mean roles.teacher.path"),
         ("dpo", {"loss.fn": "dpo"}, "FILE.py:NAME or module:NAME"),
         ("dpo", {"loss.fn": "jaxrl_lm.losses:dpa"}, "no function dpa. Did you mean dpo"),
         ("dpo", {"loss.fn": "no_such_module:f"}, "No module named"),
@@ -105,8 +109,8 @@ def wrong_shapes(logp):
         ("direct_advantage", {"stages.advantage.fn": None}, "takes advantage, but this method has no array"),
         (
             "sft",
-            {"loss.terms.a.fn": "jaxrl_lm.losses:sft", "loss.terms.a.weight": lambda step: 1 if step else 0},
-            "loss.terms.a.weight raised",
+            {"loss.plus.a.fn": "jaxrl_lm.losses:sft", "loss.plus.a.weight": lambda step: 1 if step else 0},
+            "loss.plus.a.weight raised",
         ),
         (
             "sft",
@@ -168,6 +172,21 @@ def test_an_override_clears_what_it_replaces_and_leaves_the_recipe_alone():
     assert config.loss.to_dict() == {"fn": not_scalar}
     assert (config.reward.model, config.reward.label, config.steps, config.eval.path) == (None,) * 4
     assert resolve(recipe, {}).to_dict() == jaxrl_lm.get_config("sentiment").to_dict()
+
+
+def test_a_resolved_config_is_frozen_and_keeps_the_lists_that_it_was_given():
+    given = {"model.path": "m", "data.path": tiny.PAIRS, "rollout.fn": vowels, "rollout.examples": [{"a": [1]}]}
+    config = resolve(jaxrl_lm.get_config("ppo"), given)
+    assert (config.data.path, config.rollout.examples) == (tiny.PAIRS, [{"a": [1]}])
+    changed = updated(config, {"max_length": 9}, remove=["stages.kl"])
+    assert (changed.max_length, config.max_length) == (9, None) and "kl" in config.stages and "kl" not in changed.stages
+    for frozen in (config, changed, copy.deepcopy(config)):
+        with pytest.raises(AttributeError, match="frozen"):
+            frozen.seed = 1
+        with pytest.raises(KeyError, match="frozen"):
+            frozen.loss.plus.value.update(clip=1)
+        with pytest.raises(AttributeError, match="locked"):
+            del frozen.stages.whiten
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError, advantages
-from jaxrl_lm.config import REQUIRED
-from jaxrl_lm.recipes import _recipes
+from jaxrl_lm.config import REQUIRED, flatten
+from jaxrl_lm.recipes import get_config, recipe_names
 from jaxrl_lm.training import complete_steps
 from jaxrl_lm.training._programs import bind_environment
 from jaxrl_lm.training._workdir import FORMAT_VERSION, describe_run, differences
@@ -195,7 +195,7 @@ def test_tools_come_from_the_config_and_are_part_of_the_run(settings, tmp_path):
 
 # The first is refused, and the other two bring a judge that needs their own data.
 APART = ("segment_po", "sentiment", "toolrl")
-ONLINE = {name: x for name, x in _recipes().items() if x.get("source", "data") != "data" and name not in APART}
+ONLINE = [name for name in recipe_names() if get_config(name).source != "data" and name not in APART]
 
 
 ROLES = dict.fromkeys(("inverse_q_star", "on_policy_distillation"), ("teacher",))
@@ -206,12 +206,12 @@ ROLES |= {"aligndistil": ("teacher", "swapped"), "direct_advantage": ("critic",)
 @pytest.mark.parametrize("recipe", ONLINE)
 def test_every_online_recipe_draws_from_an_environment(settings, critic, recipe):
     """The plan traces the recipe's stages and losses on this source's shapes."""
-    own = ONLINE[recipe]
+    own = flatten(get_config(recipe))
     given = {key: str(critic) for key, x in own.items() if x is REQUIRED and key.endswith(".path")}
     given |= {f"roles.{role}.path": str(critic) for role in ROLES.get(recipe, ())}
     if recipe in ("gdpo", "constrained_rlhf", "maxmin"):
         given |= {f"reward.terms.{name}.fn": lambda completions: [1.0] * len(completions) for name in "ab"}
-    given |= {"stages.reward_4.thresholds": [0.5, None]} if recipe == "constrained_rlhf" else {}
+    given |= {"stages.lagrangian.thresholds": [0.5, None]} if recipe == "constrained_rlhf" else {}
     given |= settings(eval__holdout=None, steps=100, minibatches=1, group_size=min(own.get("group_size", 1), 2))
     trainer = trainer_for(recipe, given)
     state = trainer.first_state()

@@ -39,7 +39,7 @@ RUNS = {
     "adam": ("online_dpo", JUDGED | {"optimizer.fn": "optax:adamw", "optimizer.learning_rate": 1e-3}),
     "streamed": ("kto", {"data.stream": True, "mesh.tensor": 2}),
     "lora": ("ppo", JUDGED | {"lora.rank": 2, "eval.samples": 1, "mesh.data": 2}),
-    "selected": ("dapo", JUDGED | {"selection.replay.fn": None, "stages.reward_1.limit": 12}),
+    "selected": ("dapo", JUDGED | {"selection.replay.fn": None, "stages.overlong.limit": 12}),
     "replayed": ("repo", JUDGED),
     "segments": ("segment_po", JUDGED),
     "targets": ("ilql", {"data.path": tiny.SCORED}),

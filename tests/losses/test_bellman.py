@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 from jaxrl_lm import advantages, losses, values
 from jaxrl_lm.mdp import budget_mean, token_mean
-from jaxrl_lm.recipes._preferences import OFFLINE
+from jaxrl_lm.recipes import get_config, recipe_names
 from tests import oracle
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -182,7 +182,8 @@ def test_filler_and_what_lies_under_the_mask_change_nothing(name):
     shapes |= {"preference": (3, 2, 2), "entropy_weight": ()}
     names = [key for key in names if key != "pair_weight" and (key, name) != ("data_label", "apo_zero_unpaired")]
     # Losses on pairs get no third episode.
-    on_pairs = OFFLINE.get(name, {}).get("group_size") == 2 or name in ON_PAIRS
+    config = get_config(name) if name in recipe_names("preferences") else None
+    on_pairs = name in ON_PAIRS or (config is not None and config.source == "data" and config.group_size == 2)
     fixed = {"mask": MASK, "turn": np.arange(4) // 2 * MASK, "terminated": np.ones((3, 2), bool), "step": np.array(0)}
     fixed |= {"kind": np.tile([0, 5 if name == "repo" else 1], (3, 1)), "data_label": np.array([1, 0, 1])}
     fixed |= {"branch_turn": np.zeros(3, int), "data_margin": np.array([0.1, 0, 0.3])}

@@ -13,13 +13,14 @@ from jaxrl_lm.config import resolve
 from jaxrl_lm.signatures import split_signature
 from jaxrl_lm.training import streams_for_run
 from tests import oracle, tiny
+from tests.helpers import stage
 from tests.policy_batches import apply, close, random_batch
 
 # One episode whose ratios to the sampler are 0.4, 0.5, 2 and 6, and then padding.
 OLD, SAMPLER = (np.log([[x]], dtype=np.float32) for x in ([0.2, 0.25, 0.5, 0.6, 1], [0.5, 0.5, 0.25, 0.1, 0.01]))
 MASK, ADVANTAGE = np.array([[[True] * 4 + [False]]]), np.float32([[[1, -2, 3, 4, 5]]])
 EPISODE = {"logp": OLD, "old_logp": OLD, "sampler_logp": SAMPLER, "mask": MASK, "advantage": ADVANTAGE}
-MASKED = {"stages.advantage_1.fn": advantages.sampler_mask}
+MASKED = stage("masked", advantages.sampler_mask, "advantage", 10)
 
 
 def method_of(recipe, changes=None, max_lag=2):
@@ -50,9 +51,9 @@ def test_the_mask_by_hand():
         ({}, 0, [1, 1, 1, 1]),
         ({}, 2, [0.4, 0.5, 2, 6]),
         ({"rollout.lag_weights": False}, 2, [1, 1, 1, 1]),
-        (MASKED | {"stages.advantage_1.low": 0.45}, 0, [0, 1, 1, 0]),
-        (MASKED | {"stages.advantage_1.low": 0.45}, 2, [0, 0.5, 2, 0]),
-        ({"stages.advantage_1.fn": advantages.sampler_correction}, 2, [0.4, 0.5, 2, 2]),
+        (MASKED | {"stages.masked.low": 0.45}, 0, [0, 1, 1, 0]),
+        (MASKED | {"stages.masked.low": 0.45}, 2, [0, 0.5, 2, 0]),
+        (stage("corrected", advantages.sampler_correction, "advantage", 10), 2, [0.4, 0.5, 2, 2]),
     ],
 )
 def test_the_gradient_of_ppo_by_hand(changes, max_lag, weights):
@@ -130,7 +131,7 @@ def test_a_method_that_holds_off_policy_or_corrects_itself_stays_as_it_is(recipe
         ("grpo", {"source": "ref"}),
         ("win_rate_self_play", {}),
         ("reinforce", {"loss.fn": own_loss}),
-        ("reinforce", {"stages.advantage_1.fn": own_weights}),
+        ("reinforce", stage("weighted", own_weights, "advantage", 10)),
     ],
 )
 def test_a_method_that_may_need_fresh_samples_is_refused_until_its_user_chooses(recipe, changes):

@@ -13,7 +13,7 @@ import jaxrl_lm
 from jaxrl_lm.config import resolve
 from jaxrl_lm.training import build_method
 from tests import tiny
-from tests.helpers import distance
+from tests.helpers import distance, stage
 from tests.peers.pair import QUIET, Pair, datasets, transformers, trl
 
 PROMPTS, G, T = ["Two and two?", "Hi", "Count:"], 4, 8
@@ -25,19 +25,19 @@ GAPS = _RNG.normal(0, 0.6, (len(PROMPTS), G, T)).astype(np.float32)  # Between t
 MDP, ADVANTAGES = "jaxrl_lm.mdp:", "jaxrl_lm.advantages:"
 EPS = {"stages.advantage.eps": 1e-4}
 TOKENS = EPS | {"loss.aggregate": MDP + "token_mean", "loss.beta": 0}
-CORRECTED = TOKENS | {"stages.advantage_1.fn": ADVANTAGES + "sampler_correction"}
-SELECTED = TOKENS | {"stages.advantage_1.fn": ADVANTAGES + "high_entropy", "stages.advantage_1.normalize": False}
+CORRECTED = TOKENS | stage("corrected", ADVANTAGES + "sampler_correction", "advantage", 10)
+SELECTED = TOKENS | stage("selected", ADVANTAGES + "high_entropy", "advantage", 10, normalize=False)
 VLLM = {"vllm_importance_sampling_clip_max": 2.0}
 GRPO = {
     "grpo": ("grpo", EPS, {"loss_type": "grpo", "beta": 0.04, "use_bias_correction_kl": False}),
     "beta": ("grpo", TOKENS | {"loss.beta": 0.5, "loss.weigh_by_ratio": True}, {"loss_type": "bnpo", "beta": 0.5}),
     "dr_grpo": ("dr_grpo", {}, {"loss_type": "dr_grpo", "scale_rewards": "none"}),
     "batch": ("lite_ppo", EPS, {"scale_rewards": "batch"}),
-    "dapo": ("dapo", EPS | {"stages.reward_1.fn": None}, {"loss_type": "dapo", "epsilon_high": 0.28}),
+    "dapo": ("dapo", EPS | {"stages.overlong.fn": None}, {"loss_type": "dapo", "epsilon_high": 0.28}),
     "delta": ("grpo", TOKENS | {"loss.dual_clip": 1.25}, {"delta": 1.25}),
     "cispo": (
         "cispo",
-        EPS | {"loss.clip_high": 0.2, "stages.reward_1.fn": None},
+        EPS | {"loss.clip_high": 0.2, "stages.overlong.fn": None},
         {"loss_type": "cispo", "epsilon_high": 1.2},
     ),
     "sequence": (
@@ -58,7 +58,7 @@ GRPO = {
     "token_truncate": ("grpo", CORRECTED, VLLM | {"vllm_importance_sampling_mode": "token_truncate"}),
     "sequence_truncate": (
         "grpo",
-        CORRECTED | {"stages.advantage_1.ratio": MDP + "episode_ratio"},
+        CORRECTED | {"stages.corrected.ratio": MDP + "episode_ratio"},
         VLLM | {"vllm_importance_sampling_mode": "sequence_truncate"},
     ),
 }
@@ -149,5 +149,5 @@ def test_the_grpo_trainer(policies, name):
 @pytest.mark.parametrize("moved", [False, True])
 def test_the_rloo_trainer(policies, moved):
     """Its value is not ours, since it has one term for each episode."""
-    gradient = policies.our_result("rloo", {"stages.reward_3.beta": 0.5} | (CLIPPED_RLOO if moved else {}), moved)[1]
+    gradient = policies.our_result("rloo", {"stages.kl.beta": 0.5} | (CLIPPED_RLOO if moved else {}), moved)[1]
     assert distance(gradient, policies.their_result("RLOO", {"beta": 0.5, "epsilon": 0.02}, moved, None)[1]) < 1e-5

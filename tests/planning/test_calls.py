@@ -9,7 +9,7 @@ import jaxrl_lm
 from jaxrl_lm import losses
 from jaxrl_lm.config import REQUIRED, flatten
 from jaxrl_lm.planning import PlannedRun, resolve_without_data
-from jaxrl_lm.recipes import _names
+from jaxrl_lm.recipes import recipe_names
 from jaxrl_lm.runtime import bytes_per_device
 from tests import tiny
 from tests.envs.games import Echo, scripted
@@ -85,7 +85,7 @@ def test_a_real_step_compiles_the_planned_programs_and_no_other_on_the_weights(c
 
 
 @pytest.mark.verify
-@pytest.mark.parametrize("recipe", sorted(set(_names()) - {"sentiment"}))
+@pytest.mark.parametrize("recipe", sorted(set(recipe_names()) - {"sentiment"}))
 def test_every_recipe_is_planned_from_a_config_file_alone(recipe, llama, tmp_path):
     (tmp_path / "config.json").write_text((llama / "config.json").read_text())
     required = [key for key, x in flatten(jaxrl_lm.get_config(recipe)).items() if x is REQUIRED]

@@ -1,9 +1,32 @@
+"""The tables of the methods: their fields, their papers, and the page that is made from them."""
+
 import importlib.metadata
 import re
+import tomllib
 
 import jaxrl_lm
 from jaxrl_lm.cli import main
+from jaxrl_lm.recipes._catalogue import _DESCRIPTION, _parts, _tables
 from tests.helpers import ROOT
+
+
+def test_the_methods_page_is_what_the_command_prints_and_covers_every_loss(capsys):
+    assert main(["methods", "--format", "markdown"]) == 0
+    assert capsys.readouterr().out == (ROOT / "docs/methods.md").read_text(encoding="utf-8")
+    assert _tables().keys() >= set(jaxrl_lm.losses.__all__)
+
+
+def test_no_table_has_a_misspelt_field_or_shares_its_name_or_its_citation():
+    settings = {"based_on", "set", "same_as", "prompts"}
+    for name, table in _tables().items():
+        assert table.keys() <= {*_DESCRIPTION, "kind", "family", "cite", *settings}, name
+        assert table.keys() >= {"title", "formula", "data", "verified"}, name
+        assert all(f"arXiv:{number}" in table["paper"] for number in table.get("cite", ())), name
+    assert all(part.keys() <= settings for part in _parts().values())
+    files = [*ROOT.glob("jaxrl_lm/recipes/**/*.toml")]
+    assert sum(len(tomllib.loads(x.read_text(encoding="utf-8"))) for x in files) == len(_tables() | _parts())
+    cited = [number for table in _tables().values() for number in table.get("cite", ())]
+    assert len(cited) == len(set(cited))
 
 
 def test_a_method_gives_its_paper(capsys):

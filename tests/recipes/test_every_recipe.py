@@ -10,12 +10,16 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import answers, search
-from jaxrl_lm.recipes import _bellman, _names
-from jaxrl_lm.recipes._preferences import OFFLINE
+from jaxrl_lm.recipes import recipe_names
 from tests.helpers import flat, without_timing
 from tests.recipes.test_recipes import PROMPTS, needs, pairs, rows, share, share_of_b, without_reports  # noqa: F401
 
-RECIPES = sorted(set(_names()) - {"sentiment"})
+RECIPES = sorted(set(recipe_names()) - {"sentiment"})
+BELLMAN = recipe_names("bellman")
+# The offline preference methods, less two that also take the rows with scores that most recipes get.
+OFFLINE = [
+    x for x in recipe_names("preferences") if jaxrl_lm.get_config(x).source == "data" and x not in ("sft", "dpo")
+]
 # Those that need longer than their family. The target of ilql takes 200 steps to pass a reward back by one token.
 STEPS = {"preference_model": 150, "ilql": 500, "soft_q_learning": 100}
 GUIDES = {
@@ -106,7 +110,7 @@ def steps_of(recipe):
         return STEPS[recipe]
     if rounds := [x.copy_every for x in config.roles.values() if "copy_every" in x]:
         return max(rounds) + 10  # The checkpoint then falls inside the second round.
-    if recipe in _bellman.RECIPES:
+    if recipe in BELLMAN:
         return 80
     if recipe in RANKERS:
         return 60
@@ -120,7 +124,7 @@ def settings_of(recipe, models):
     settings["steps"] = steps_of(recipe)
     if "optimizer" in config.roles.get("critic", ()):
         settings["roles.critic.optimizer.learning_rate"] = 3e-3
-    if config.source != "data" and recipe not in _bellman.RECIPES:
+    if config.source != "data" and recipe not in BELLMAN:
         settings["data.path"] = rows(96)  # Few enough that they come again, for what is remembered of each.
     if "overlong" in str(config.stages):
         settings["max_new_tokens"] = 8  # A whole response, of four tokens, is then not too long.
@@ -162,7 +166,7 @@ def objective(recipe, models, results):
 def test_the_tasks_leave_each_recipe_its_own_settings():
     """Only learning rates, which are for models a million times the size, and what a user has to give are set."""
     method = ("loss.", "stages.", "selection.", "roles.", "group_size", "passes", "minibatches", "critic_warmup")
-    given = ("loss.threshold", "stages.reward_4.thresholds", ".path", ".learning_rate")
+    given = ("loss.threshold", "stages.lagrangian.thresholds", ".path", ".learning_rate")
     for recipe in RECIPES:
         keys = settings_of(recipe, collections.defaultdict(str))
         assert [key for key in keys if key.startswith(method) and not key.endswith(given)] == [], recipe

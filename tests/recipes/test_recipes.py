@@ -61,7 +61,7 @@ def needs(recipe, teacher, swapped, critic):
     settings = {"reward.fn": share} if online and recipe not in (*TEACHERS, "direct_advantage") else {}
     if recipe in ("constrained_rlhf", "gdpo", "maxmin"):
         settings = {"reward.terms.a.fn": share, "reward.terms.b.fn": share_of_b}
-    settings |= {"stages.reward_4.thresholds": [0.5, None]} if recipe == "constrained_rlhf" else {}
+    settings |= {"stages.lagrangian.thresholds": [0.5, None]} if recipe == "constrained_rlhf" else {}
     settings |= {"roles.teacher.path": teacher} if recipe in TEACHERS else {}
     settings |= {"roles.swapped.path": swapped} if recipe == "aligndistil" else {}
     return settings | ({"roles.critic.path": critic} if recipe == "direct_advantage" else {})

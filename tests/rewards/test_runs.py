@@ -34,7 +34,7 @@ def test_the_default_reward_needs_numeric_answers_and_yields_to_any_other(settin
 @pytest.mark.verify
 def test_multipliers_follow_the_logged_terms(settings_for, tmp_path):
     terms = {"reward.terms.size.fn": sizes, "reward.terms.other.fn": vowels}
-    settings = settings_for(steps=1, stages__reward_4__thresholds=[None, 10]) | terms
+    settings = settings_for(steps=1, stages__lagrangian__thresholds=[None, 10]) | terms
     [logged] = jaxrl_lm.train("constrained_rlhf", tmp_path, settings).metrics
     logits = [x for name, x in logged.items() if "logit" in name]
     assert logits == pytest.approx([0, 0.1 * 0.25 * (10 - logged["reward/size"])])
@@ -56,7 +56,7 @@ def test_hapo_remembers_each_row(settings_for):
     for _ in range(4):
         state, _ = trainer.step(state)
     expected = [np.nan_to_num(min(seen[row["prompt"]]), posinf=0) for row in rows]
-    assert state.memory[""]["reward_1"].tolist() == expected and len(set(expected)) > 2
+    assert state.memory[""]["hapo"].tolist() == expected and len(set(expected)) > 2
 
 
 @pytest.mark.verify

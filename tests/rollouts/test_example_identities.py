@@ -245,7 +245,7 @@ def test_dsp_has_an_expected_gradient_of_0_if_the_frozen_model_ignores_the_hint(
     settings = tasks.dsp(tmp_path)
     del settings["rollout.length"]
     write_letters(tmp_path / "frozen", "a", heed=0, metaspace=True)
-    settings |= {"rollout.fn": each_hint_once, "group_size": 32, "stages.reward_3.fn": None, "passes": 1}
+    settings |= {"rollout.fn": each_hint_once, "group_size": 32, "stages.kl.fn": None, "passes": 1}
     trainer = trainer_for(example("dsp"), settings | {"data.path": settings["data.path"][:2], "batch_size": 2})
     assert np.abs(first_arrays(trainer)["advantage"][:, :4, 0]).min() > 0.5  # Each hint alone has a gradient.
     _, logged = trainer.step(trainer.first_state())

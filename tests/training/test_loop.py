@@ -82,11 +82,12 @@ def test_sft_scores_the_best_response_and_loads_no_reference(settings_for, llama
 def test_a_weighted_sum_keeps_each_terms_reduction(settings_for, llama, tmp_path, one_device):
     other, row = tiny.write_model(tmp_path, "gpt2", seed=1), tiny.PAIRS[:1]  # Responses of 2 tokens each, with EOS.
     terms = {
-        "loss.terms.sum.fn": losses.dpo,
-        "loss.terms.mean.fn": losses.dpo,
-        "loss.terms.mean.length_normalize": True,
+        "loss.fn": None,
+        "loss.plus.sum.fn": losses.dpo,
+        "loss.plus.mean.fn": losses.dpo,
+        "loss.plus.mean.length_normalize": True,
     }
-    settings = settings_for(data__path=row, roles__ref__path=str(other), loss__terms__mean__weight=3) | terms
+    settings = settings_for(data__path=row, roles__ref__path=str(other), loss__plus__mean__weight=3) | terms
     trainer = trainer_for("dpo", settings)
     values = trainer.step(trainer.first_state())[1]
     margin = 0.1 * (summed_logp(llama, row) - summed_logp(other, row))[0] @ [1, -1]

@@ -171,8 +171,9 @@ def test_the_reference_is_sampled_once_for_each_row_whatever_its_batch(settings_
 
 def test_the_losss_heads_reach_every_term_and_function(settings_for, one_device):
     changes = {
-        "loss.terms.fit.fn": losses.monte_carlo_returns,
-        "loss.terms.small.fn": lambda largest, mask: mdp.token_mean(largest, mask),
+        "loss.fn": None,
+        "loss.plus.fit.fn": losses.monte_carlo_returns,
+        "loss.plus.small.fn": lambda largest, mask: mdp.token_mean(largest, mask),
         "vocabulary.largest.fn": lambda q_logits: q_logits.max(-1),
         "roles.critic.optimizer.max_grad_norm": None,
     }

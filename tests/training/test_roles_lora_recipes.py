@@ -10,7 +10,7 @@ from jaxrl_lm import search
 from jaxrl_lm.judges._models import load_frozen
 from jaxrl_lm.models import locate_model, read_classifier_head
 from jaxrl_lm.models._heads import as_value_head
-from jaxrl_lm.recipes import _names
+from jaxrl_lm.recipes import recipe_names
 from tests import tiny
 from tests.helpers import flat, trainer_for, vowels, without_timing
 from tests.recipes.test_every_recipe import settings_of
@@ -75,7 +75,7 @@ def test_a_run_with_adapters_resumes_on_another_mesh(settings_for, tmp_path):
 def test_every_recipe_is_built_on_one_base(llama, tmp_path, one_device):
     critic = tiny.write_critic(tmp_path)
     models = dict.fromkeys(("teacher", "swapped", "success_critic", "vas"), critic) | {"start": llama}
-    for recipe in sorted(set(_names()) - {"sentiment"}):
+    for recipe in sorted(set(recipe_names()) - {"sentiment"}):
         trainer = trainer_for(recipe, settings_of(recipe, models) | {"lora.rank": 2, "batch_size": 4})
         state, roles = trainer.abstract_state, trainer.setup.roles
         kernels = {id(x["layers"]["up"]["kernel"]) for x in state.params.values()}

@@ -9,10 +9,10 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.recipes._policy_gradient import RECIPES
+from jaxrl_lm.recipes import recipe_names
 from jaxrl_lm.training import build_method
 from tests import tiny
-from tests.helpers import distance, flat, roll_out, trainer_for, vowels
+from tests.helpers import distance, flat, roll_out, stage, trainer_for, vowels
 
 ROWS = [
     {"prompt": "Hi", "responses": ["a", " you all", " yes", "?!"], "scores": [0, 0, 0, 1]},
@@ -31,7 +31,8 @@ def stage_results(trainer):
 
 
 def test_only_a_method_with_a_kl_term_reads_the_reference():
-    assert {name for name in RECIPES if "ref" in build_method(jaxrl_lm.get_config(name)).readouts} == WITH_REFERENCE
+    names = recipe_names("policy_gradients")
+    assert {name for name in names if "ref" in build_method(jaxrl_lm.get_config(name)).readouts} == WITH_REFERENCE
 
 
 @pytest.mark.parametrize("seed", [0, 1])
@@ -67,7 +68,7 @@ def test_observations_neither_get_credit_nor_discount_it(settings_for, one_devic
         ("grpo", {"loss.dual_clip": "yes"}, "dual_clip must be a number"),
         ("grpo", {"loss.aggregate": "token_mean"}, "module:NAME"),
         ("kl_cov", {"loss.share": 20}, "share must be a number from 0 to 1"),
-        ("ppo", {"loss.beta": 0.1}, r"Set stages\.reward_3\.beta"),
+        ("ppo", {"loss.beta": 0.1}, r"Set stages\.kl\.beta"),
         ("rto", {}, "needs roles.teacher.path"),
     ],
 )
@@ -133,7 +134,7 @@ def test_remax_learns_from_the_greedy_reward_and_not_from_the_greedy_episode(set
 
 
 def term(name, loss=None, **settings):
-    return {f"loss.terms.{name}.{key}": x for key, x in {"fn": f"jaxrl_lm.losses:{loss or name}", **settings}.items()}
+    return {f"loss.plus.{name}.{key}": x for key, x in {"fn": f"jaxrl_lm.losses:{loss or name}", **settings}.items()}
 
 
 AGGREGATES = {
@@ -141,7 +142,7 @@ AGGREGATES = {
     for name in ("token_mean", "length_mean", "episode_sum", "budget_mean")
     for key, x in term(name, "ppo", aggregate=f"jaxrl_lm.mdp:{name}").items()
 }
-ENTROPIES = {"stages.advantage_2.fn": "jaxrl_lm.advantages:high_entropy", "stages.advantage_2.share": 0.8}
+ENTROPIES = stage("high_entropy", "jaxrl_lm.advantages:high_entropy", "advantage", 20, share=0.8)
 ENTROPIES |= {"stages.entropy_weight.fn": "jaxrl_lm.advantages:entropy_weight", "stages.entropy_weight.start": 0.5}
 TERMS = {
     "aggregates and kl_cov": AGGREGATES | term("kl_cov", share=0.2),
@@ -157,7 +158,8 @@ TERMS = {
 def test_microbatches_and_devices_change_no_update(settings_for, monkeypatch, name):
     """Two passes, so that the ratios differ from 1, on advantages that also couple the whole batch."""
     settings = settings_for(source="data", data__path=ROWS, group_size=None, passes=2, optimizer__fn="optax:sgd")
-    settings |= {"optimizer.learning_rate": 0.1, "stages.advantage_1.fn": "jaxrl_lm.advantages:whiten"} | TERMS[name]
+    settings |= {"optimizer.learning_rate": 0.1, "loss.fn": None} | TERMS[name]
+    settings |= stage("whiten", "jaxrl_lm.advantages:whiten", "advantage", 10)
     devices, results = jax.devices(), []
     for count, rows, length in ((1, 4, 32), (2, 1, 12)):
         monkeypatch.setattr(jax, "devices", lambda *_, count=count: devices[:count])

@@ -237,8 +237,8 @@ def test_a_recipe_gives_a_stream_its_defaults_and_overrides_clear_them_as_at_the
     assert all(plain.streams.b[x].to_dict() == ppo[x].to_dict() for x in ("loss", "stages", "metrics"))
     assert (plain.source, plain.group_size, plain.passes) == ("policy", 1, 1)
     assert resolve(plain, {}, jaxrl_lm.get_config).to_dict() == plain.to_dict()
-    changed = config(streams__b__stages__reward_3__fn=None, streams__b__loss__fn=losses.sft).streams.b
-    assert changed.stages.reward_3.to_dict() == {"fn": None} and set(changed.loss) == {"fn", "heads", "plus"}
+    changed = config(streams__b__stages__kl__fn=None, streams__b__loss__fn=losses.sft).streams.b
+    assert changed.stages.kl.to_dict() == {"fn": None} and set(changed.loss) == {"fn", "heads", "plus"}
     assert parse_value("streams.b.every", "3") == 3
 
 

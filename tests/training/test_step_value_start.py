@@ -7,7 +7,7 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import losses, search, values
-from jaxrl_lm.recipes import _bellman
+from jaxrl_lm.recipes import recipe_names
 from tests import tiny
 from tests.helpers import distance, tiered, trainer_for
 from tests.recipes.test_recipes import TEACHERS, without_reports  # noqa: F401
@@ -117,7 +117,7 @@ def objective(recipe, model, start, teacher, **guided):
 
 
 @pytest.mark.parametrize("shift", [-60, 0, 60])
-@pytest.mark.parametrize("recipe", tiered(_bellman.RECIPES, slow=["tbrm"]))
+@pytest.mark.parametrize("recipe", tiered(recipe_names("bellman"), slow=["tbrm"]))
 def test_a_bellman_recipe_learns_wherever_the_logits_lie(tmp_path, recipe, shift):
     start, teacher = shifted_model(tmp_path / "start", shift), shifted_model(tmp_path / "teacher", shift, seed=1)
     shared = {"model.path": start, "steps": 60, "batch_size": 16, "max_new_tokens": 3, "compute_dtype": "float32"}
