@@ -30,10 +30,7 @@ def is_remote(path: str | os.PathLike[str]) -> bool:
 
 
 def as_path(path: str | os.PathLike[str], *, may_glob: bool = False) -> Path:
-    """A `pathlib.Path`, or for gs:// an `etils.epath.Path`, which reads and lists like one.
-
-    `.absolute()` works on both kinds. `.resolve()` would turn a gs:// path into a local one.
-    """
+    """A `pathlib.Path`, or for gs:// an `etils.epath.Path`, which reads and lists like one."""
     name = os.fspath(path)
     if not is_remote(name):
         if "://" in name or name.startswith("gs:/"):  # The latter is what pathlib makes of gs://.
@@ -46,6 +43,11 @@ def as_path(path: str | os.PathLike[str], *, may_glob: bool = False) -> Path:
     _disable_listings_cache()
     remote: Any = epath.Path(name)
     return remote
+
+
+def absolute_path(path: str | os.PathLike[str]) -> Path:
+    """Like `as_path`, but absolute. `.absolute()` and `.resolve()` would turn a gs:// path into a local one."""
+    return as_path(path) if is_remote(path) else as_path(path).absolute()
 
 
 def cache_folder() -> Path:

@@ -1,6 +1,14 @@
-"""Local paths. Buckets are tested with the hosts, against an emulator."""
+"""Paths that need no connection. Buckets are tested with the hosts, against an emulator."""
 
 from jaxrl_lm import files
+from jaxrl_lm.training import RunFolder
+
+
+def test_a_work_directory_is_absolute_and_stays_in_its_bucket(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(files, "check_bucket", lambda path: None)
+    assert RunFolder("run").path == tmp_path / "run"
+    assert str(RunFolder("gs://bucket/run").config) == "gs://bucket/run/config.json"
 
 
 def test_a_folder_is_written_moved_and_removed(tmp_path):

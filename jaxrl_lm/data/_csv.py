@@ -1,7 +1,7 @@
 """Reads CSV and TSV: finds the header and the separator, checks that every row fits them, and infers column types.
 
-The `csv` module splits the cells. The separator is the one under which a line names the columns of a layout, since
-statistical sniffers are misled by titles and by the commas of prose.
+The `csv` module splits the cells. The search for the header also finds the separator: it is the one under which a
+line names the columns of a layout.
 """
 
 import csv

@@ -59,7 +59,7 @@ class RunFolder:
     _owner_file: Path | None = None
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = files.as_path(path).absolute()
+        self.path = files.absolute_path(path)
         files.check_bucket(self.path)
         self.config = self.path / "config.json"
         self.metrics = self.path / "metrics.jsonl"

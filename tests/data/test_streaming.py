@@ -78,7 +78,7 @@ def test_rows_are_accounted_for_once_as_they_are_met(plan_of, capsys):
     steps, position = [], 0
     for _ in range(2 * data.order.batches_per_epoch):
         examples, position = data.draw(position)
-        steps.append(data.account(examples))
+        steps.append(data.report_cuts(examples))
     said = capsys.readouterr().err
     assert said.count("data.path, row 6: dropped, as the responses have the same tokens") == 1
     assert said.count("data.path, row 4: truncated, as a response lost its end") == 1
@@ -89,7 +89,7 @@ def test_rows_are_accounted_for_once_as_they_are_met(plan_of, capsys):
 def test_rows_that_were_prepared_are_not_tokenised_again(plan_of, monkeypatch):
     data = plan_of().data
     expected = [x.group for x in data.draw(4)[0]]
-    data.prepare(4)
+    data.prefetch(4)
     monkeypatch.setattr(data.stream, "_encoder", None)
     assert [x.group for x in data.draw(4)[0]] == expected
 
@@ -100,7 +100,7 @@ def test_a_row_that_the_template_refuses_is_dropped_unless_the_sample_has_it(pla
     with pytest.raises(UserError, match=r"row 1: .*no chat template"):
         plan_of(model__path=model, data__path=[odd, *rows])
     data = plan_of(model__path=model, data__path=[rows[0], odd, *rows]).data
-    assert data.account(data.train[:4]) == {"dropped_rows": 1, "truncated_rows": 0}
+    assert data.report_cuts(data.train[:4]) == {"dropped_rows": 1, "truncated_rows": 0}
     assert "row 2: dropped, as the text is given as messages" in capsys.readouterr().err
 
 
