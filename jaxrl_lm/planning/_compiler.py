@@ -19,7 +19,7 @@ from jax.experimental import topologies
 
 from jaxrl_lm.accelerators import Card, Gpu, Tpu, gpu_share
 from jaxrl_lm.errors import UserError, summarize
-from jaxrl_lm.launch._bundle import LIBTPU_INIT_ARGS
+from jaxrl_lm.launch import LIBTPU_INIT_ARGS
 from jaxrl_lm.planning._calls import PlannedCall
 from jaxrl_lm.runtime import bytes_per_device
 

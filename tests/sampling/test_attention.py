@@ -48,11 +48,16 @@ def test_it_matches_dense_attention_and_reads_only_pages_that_a_row_can_see(wind
     assert (run([3, 3, 3, 1])[3] == found[1]).all()
 
 
-def test_the_trial_passes_the_kernel_and_catches_one_that_reads_into_the_gap(monkeypatch):
-    layer, device = AttentionSpec(16, has_window=True, softcap=50.0), jax.devices()[0]
-    assert paged_kernel_error(KERNEL, layer, device) < KERNEL_TOLERANCE / 2
-    monkeypatch.setattr(_attention, "positions_at", lambda places, *_: places)
-    assert paged_kernel_error(KERNEL, layer, device) > 2 * KERNEL_TOLERANCE
+def test_the_trial_passes_the_kernel_and_catches_one_that_reads_into_the_gap():
+    class ReadsIntoTheGap(Paged):
+        def __call__(self, *arguments):
+            with pytest.MonkeyPatch.context() as patch:  # Only here, as the plain path uses the same function.
+                patch.setattr(_attention, "positions_at", lambda places, *_: places)
+                return super().__call__(*arguments)
+
+    spec, device = AttentionSpec(16, has_window=True, softcap=50.0), jax.devices()[0]
+    assert paged_kernel_error(KERNEL, spec, device) < KERNEL_TOLERANCE / 2
+    assert paged_kernel_error(ReadsIntoTheGap(interpret=True), spec, device) > 2 * KERNEL_TOLERANCE
 
 
 def test_only_gpus_take_it_and_only_in_bfloat16():

@@ -130,7 +130,7 @@ def test_sequences_that_are_preempted_keep_every_bit(name, tmp_path):
     requests = [*REQUESTS, Request(TEXT[:20], (2, 0), 3, 100, allowed=range(6, 200))]
     engine = engine_for(model, memory=0)
     assert run(engine, requests) == run(engine_for(model), requests)
-    assert engine.layout.pages == 8 and engine._births > sum(x.count for x in requests)
+    assert engine.layout.pages == 8 and engine._arrivals > sum(x.count for x in requests)
 
 
 def test_a_sequence_that_is_preempted_keeps_its_tokens_even_if_it_would_now_draw_others(llama, model):
@@ -140,7 +140,7 @@ def test_a_sequence_that_is_preempted_keeps_its_tokens_even_if_it_would_now_draw
     engine.submit(0, request)
     engine.tick()
     engine.tick()
-    engine._jobs[0].request = dataclasses.replace(request, key=(9, 9))
+    engine._pending[0].request = dataclasses.replace(request, key=(9, 9))
     engine._preempt(np.array([0]))
     [(_, [sample])] = [x for _ in range(4) for x in engine.tick()]
     assert sample.tokens[:32].tolist() == expected.tokens[:32] and sample.tokens.tolist() != expected.tokens
