@@ -24,7 +24,17 @@ from jaxrl_lm.api._loading import (
     read_prompts,
 )
 from jaxrl_lm.api._run import REFERENCE, RowRunner, episode_length, program_row
-from jaxrl_lm.config import COUNT, LENGTH, Kind, column_names, flatten, is_number, resolve, sections, template_variables
+from jaxrl_lm.config import (
+    COUNT,
+    LENGTH,
+    Kind,
+    column_names,
+    flatten,
+    is_number,
+    resolve,
+    reward_sections,
+    template_variables,
+)
 from jaxrl_lm.data import Data, DataRow, Table, read_table, resolve_chat
 from jaxrl_lm.errors import UserError, did_you_mean, say
 from jaxrl_lm.estimators import confidence_interval, majority_at_k, pass_at_k, pass_hat_k
@@ -380,7 +390,7 @@ async def _log_ratios(lm: rollouts.LM, episodes: Sequence[rollouts.Episode], ref
 def _reward_model_metrics(config: ConfigDict) -> dict[str, bool]:
     """For each metric that holds a reward model's score, whether that is a probability."""
     is_probability = {}
-    for term, settings in sections(config.reward).items():
+    for term, settings in reward_sections(config.reward).items():
         if "model" in settings:
             is_classifier = use_of_model(term, settings) == Scoring.REWARD
             output = (settings.get("output") or default_output(settings["model"])) if is_classifier else None

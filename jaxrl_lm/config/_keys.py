@@ -213,7 +213,7 @@ def template_variables(data: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in (data.get("chat_template_kwargs") or {}).items() if value is not None}
 
 
-def sections(reward: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def reward_sections(reward: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """The settings of each reward that differ from the defaults, by its term's name. A lone reward's name is empty."""
     defaults = dict.fromkeys((*REWARD_SOURCES, "weight")) | {name: key.default for name, key in MODEL_OPTIONS.items()}
     found = {}
@@ -222,22 +222,22 @@ def sections(reward: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return {term: settings for term, settings in found.items() if settings}
 
 
-def section_name(term: str) -> str:
+def reward_section_name(term: str) -> str:
     """The section of the config that holds this term's keys."""
     return f"reward.terms.{term}" if term else "reward"
 
 
-def sources(reward: Mapping[str, Any]) -> list[str]:
+def reward_sources(reward: Mapping[str, Any]) -> list[str]:
     """The keys that are set to a source of rewards."""
-    found = sections(reward)
-    return [f"{section_name(term)}.{key}" for term in found for key in REWARD_SOURCES if key in found[term]]
+    found = reward_sections(reward)
+    return [f"{reward_section_name(term)}.{key}" for term in found for key in REWARD_SOURCES if key in found[term]]
 
 
-def check(reward: Mapping[str, Any]) -> None:
+def check_reward(reward: Mapping[str, Any]) -> None:
     """Checks that the reward, or each of its terms, has one source and only that source's options."""
-    found = sections(reward)
+    found = reward_sections(reward)
     for term, settings in found.items():
-        section = section_name(term)
+        section = reward_section_name(term)
         given = [key for key in REWARD_SOURCES if key in settings]
         options = settings.keys() & MODEL_OPTIONS.keys()
         if len(given) > 1:
@@ -253,5 +253,5 @@ def check(reward: Mapping[str, Any]) -> None:
             raise UserError(f"{section} has only a weight. Set {section}.fn, .model or .spans, or the weight to None.")
     if "" in found and len(found) > 1:
         raise UserError(
-            f"{sources(reward)[0]} and reward.terms are both set. Make it one of the terms, or set it to None."
+            f"{reward_sources(reward)[0]} and reward.terms are both set. Make it one of the terms, or set it to None."
         )

@@ -18,7 +18,7 @@ from jaxrl_lm.config._keys import (
     MODEL_OPTIONS,
     REWARD_SOURCES,
     STREAM_KEYS,
-    check,
+    check_reward,
     find_key,
     is_function_key,
     is_number,
@@ -228,7 +228,7 @@ def checked_config(values: Mapping[str, Any]) -> ConfigDict:
         values[name] = _checked_value(name, value, values)
     config = _frozen(_with_defaults(values))
     _check_together(config)
-    check(config.reward)
+    check_reward(config.reward)
     for name, reason in _keys_without_effect(config).items():
         if name not in KEYS or config[name] != KEYS[name].default:
             raise UserError(f"{name} is set, but would have no effect: {reason}. Remove it.")

@@ -16,7 +16,16 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from jaxrl_lm.config import MODEL, MODEL_OPTIONS, find_key, flatten, load_function, section_name, sections, updated
+from jaxrl_lm.config import (
+    MODEL,
+    MODEL_OPTIONS,
+    find_key,
+    flatten,
+    load_function,
+    reward_section_name,
+    reward_sections,
+    updated,
+)
 from jaxrl_lm.errors import UserError, summarize
 from jaxrl_lm.files import is_remote
 from jaxrl_lm.launch._job import Job, Manifest, load_config, local_references
@@ -130,12 +139,13 @@ def _unscored(completions: list[Any]) -> list[None]:
 def _without_reward_models(config: ConfigDict) -> ConfigDict:
     """A copy in which a function stands in for each reward model, which would load its weights. Its config is read."""
     values: dict[str, Any] = {}
-    for term, settings in sections(config.reward).items():
+    for term, settings in reward_sections(config.reward).items():
         if "model" in settings:
             function_key = "pairwise" if use_of_model(term, settings) == Scoring.PREFERENCE else "fn"
+            section = reward_section_name(term)
             for key in settings.keys() - {"weight"}:
-                values[f"{section_name(term)}.{key}"] = MODEL_OPTIONS[key].default if key in MODEL_OPTIONS else None
-            values[f"{section_name(term)}.{function_key}"] = _unscored
+                values[f"{section}.{key}"] = MODEL_OPTIONS[key].default if key in MODEL_OPTIONS else None
+            values[f"{section}.{function_key}"] = _unscored
     return updated(config, values)
 
 

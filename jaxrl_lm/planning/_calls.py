@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxrl_lm.config import MODEL_OPTIONS, REQUIRED, flatten, resolve, section_name, sections, updated
+from jaxrl_lm.config import MODEL_OPTIONS, REQUIRED, flatten, resolve, reward_section_name, reward_sections, updated
 from jaxrl_lm.data import DataRow, Example, Order, Table
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models import Params, Scoring, trainable_params
@@ -426,10 +426,10 @@ def _unscored(completions: list[Any]) -> list[None]:
 
 def _reward_stand_ins(config: ConfigDict, streams: Streams) -> dict[str, Any]:
     """Settings that replace the rewards, as a function may need files or a server, and a model its weights."""
-    found, wanted = sections(config.reward), streams.from_source
+    found, wanted = reward_sections(config.reward), streams.from_source
     values: dict[str, Any] = {}
     for term, settings in found.items():
-        section = section_name(term)
+        section = reward_section_name(term)
         for key in settings.keys() - {"weight"}:
             values[f"{section}.{key}"] = MODEL_OPTIONS[key].default if key in MODEL_OPTIONS else None
         is_judge = "model" in settings and use_of_model(term, settings) == Scoring.PREFERENCE

@@ -1,4 +1,4 @@
-"""Reads the tables in methods/*.toml as configs and as descriptions, and formats the descriptions.
+"""Reads the tables in families/*.toml as configs and as descriptions, and formats the descriptions.
 
 A method's table has these fields:
 
@@ -62,7 +62,7 @@ reproduced, and learning rates are starting points.
 @functools.cache
 def _tables() -> dict[str, dict[str, Any]]:
     """The table of each method, with the name of its file as `family`."""
-    files = {x.name.removesuffix(".toml"): x for x in (_FOLDER / "methods").iterdir() if x.name.endswith(".toml")}
+    files = {x.name.removesuffix(".toml"): x for x in (_FOLDER / "families").iterdir() if x.name.endswith(".toml")}
     return {
         name: {"kind": "recipe", "family": family} | table
         for family in dict.fromkeys([*_FIRST_FAMILIES, *sorted(files)])
@@ -76,7 +76,7 @@ def _parts() -> dict[str, dict[str, Any]]:
 
 
 def recipe_names(family: str | None = None) -> list[str]:
-    """The names of all recipes, or of those in methods/FAMILY.toml, sorted."""
+    """The names of all recipes, or of those in families/FAMILY.toml, sorted."""
     return sorted(name for name, x in _tables().items() if x["kind"] == "recipe" and family in (None, x["family"]))
 
 
@@ -111,7 +111,8 @@ def get_config(recipe: str | os.PathLike[str]) -> ConfigDict:
 
 def _settings(name: str) -> dict[str, Any]:
     """The settings of a recipe or a part, by dotted key."""
-    table, settings = _parts().get(name) or _tables()[name], {}
+    table = _parts().get(name) or _tables()[name]
+    settings: dict[str, Any] = {}
     for base in table.get("based_on", ()):
         settings |= _settings(base)
     for key, value in flatten(table.get("set", {})).items():

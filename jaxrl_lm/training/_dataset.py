@@ -8,7 +8,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxrl_lm import rollouts
-from jaxrl_lm.config import column_names, sources, updated
+from jaxrl_lm.config import column_names, reward_sources, updated
 from jaxrl_lm.data import (
     TEMPLATE_FIELDS,
     DataRow,
@@ -186,7 +186,7 @@ def _adapt_tables(config: ConfigDict, tables: Sequence[Table]) -> None:
     for table in tables:
         if config.data.keep_pair_order and table.layout == "preference pairs":
             table.change_rows(lambda row: dataclasses.replace(row, tied_ranks=None))
-        if not sources(config.reward):
+        if not reward_sources(config.reward):
             _refuse_left_out(table)
     if template := config.data.target_template:
         if config.source != "data" or config.group_size != 2:

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from jaxrl_lm import runtime
-from jaxrl_lm.config import sections, updated
+from jaxrl_lm.config import reward_sections, updated
 from jaxrl_lm.errors import advising
 from jaxrl_lm.judges import with_scoring
 from jaxrl_lm.models import locate_model, read_decoder_config, read_json, trainable_params
@@ -213,7 +213,9 @@ def reward_models(config: ConfigDict, mesh: Mesh) -> dict[str, Model | None]:
         model = with_scoring(model, model.decoder.config.scoring)
         return runtime.with_heads(model, ["value"] if model.decoder.config.classifier else [])
 
-    return {term or "reward": describe(x["model"]) for term, x in sections(config.reward).items() if "model" in x}
+    return {
+        term or "reward": describe(x["model"]) for term, x in reward_sections(config.reward).items() if "model" in x
+    }
 
 
 def advice_if_out_of_memory(

@@ -218,7 +218,7 @@ def _with_numbered_stages(settings: Mapping[str, Any], stored: Mapping[str, Any]
             if f"{section}.{key}_" in stored and f"{key}_" not in stage:  # There `key` is a hyperparameter.
                 stage[f"{key}_"] = stage.pop(key, stored[f"{section}.{key}_"])
     for section, stage in list(stages.items()):
-        output, order = stage.get("output"), stage.get("order")
+        output, order = stage.get("output"), stage.get("order", -1)
         if not (output and is_number(order) and order >= 0 and order % 10 == 0):
             continue
         numbered = f"{section.rpartition('.')[0]}.{output}_{int(order) // 10}"

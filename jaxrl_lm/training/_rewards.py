@@ -12,13 +12,13 @@ from ml_collections import ConfigDict
 from jaxrl_lm import answers, data, judges, models, rewards
 from jaxrl_lm.config import (
     MODEL_OPTIONS,
-    check,
+    check_reward,
     flatten,
     function_name,
     load_function,
-    section_name,
-    sections,
-    sources,
+    reward_section_name,
+    reward_sections,
+    reward_sources,
     stream_prefix,
     updated,
 )
@@ -66,8 +66,8 @@ def build_graders(
     reward: ConfigDict, policy: Model, stop_ids: tuple[int, ...], tables: Sequence[Table]
 ) -> list[Grader]:
     """Builds a grader for each table from the section `reward`. They share their models."""
-    check(reward)
-    settings = sections(reward)
+    check_reward(reward)
+    settings = reward_sections(reward)
     loaded = {term: _load_judge(term, own, policy) for term, own in settings.items()}
 
     def build(table: Table) -> Grader:
@@ -95,7 +95,7 @@ def build_graders(
 
 def _load_judge(term: str, settings: Mapping[str, Any], policy: Model) -> tuple[str, Callable[..., Any], str]:
     """Returns which of `fn`, `spans` and `pairwise` a section amounts to, the function, and its name."""
-    section = section_name(term)
+    section = reward_section_name(term)
     for key in ("fn", "spans", "pairwise"):
         if key in settings:
             return key, load_function(settings[key], f"{section}.{key}"), function_name(settings[key])
@@ -125,7 +125,7 @@ def use_of_model(term: str, settings: Mapping[str, Any]) -> str:
     if scoring := models.read_decoder_config(folder).scoring:
         return scoring.task
     if not settings.keys() & {"rubric", "follow_ups"}:
-        section = section_name(term)
+        section = reward_section_name(term)
         raise UserError(
             f"{section}.model={settings['model']} is a language model, not a classifier. To ask it which of two "
             f"responses is better, set reward.rubric=... To score by follow-ups, set {section}.follow_ups=true."
@@ -161,7 +161,7 @@ def _on_last_replies(extract: Callable[..., Any]) -> Callable[..., list[Any]]:
 
 def with_judge_defaults(config: ConfigDict) -> ConfigDict:
     """Fills in `reward.output` by the kind of judge. A pairwise one replaces a built-in stage that compares rewards."""
-    own = sections(config.reward).get("", {})
+    own = reward_sections(config.reward).get("", {})
     use = use_of_model("", own) if "model" in own else None
     output = config.reward.output
     if output is None and use == Scoring.PROCESS:
@@ -193,7 +193,7 @@ def _judge_replaces(stage: Any, key: str) -> bool:
 
 def with_default_reward(config: ConfigDict, table: Table) -> ConfigDict:
     """Sets the reward, and says so, if nothing else gives one and the column `answer` mostly holds numbers."""
-    if sources(config.reward) or config.env.fn is not None or "answer" not in table.columns:
+    if reward_sources(config.reward) or config.env.fn is not None or "answer" not in table.columns:
         return config
     rows = list(itertools.islice(table.rows, _DECIDING_ROWS))
     faults = []
@@ -214,7 +214,7 @@ def with_default_reward(config: ConfigDict, table: Table) -> ConfigDict:
 
 def check_judge_is_used(config: ConfigDict, grader: Grader, wanted: Collection[str]) -> None:
     """Refuses a judge that the method, which takes the arrays `wanted`, cannot use."""
-    name = next(iter(sources(config.reward)), "reward.answer")
+    name = next(iter(reward_sources(config.reward)), "reward.answer")
     given = {"reward", "reward_terms"} if grader.gives_rewards else {"answer"}
     if grader.pairwise:
         given.add("preference")

@@ -9,7 +9,7 @@ import jax
 from ml_collections import ConfigDict
 
 from jaxrl_lm import metrics
-from jaxrl_lm.config import sections, template_variables, updated
+from jaxrl_lm.config import reward_sections, template_variables, updated
 from jaxrl_lm.errors import UserError, did_you_mean
 from jaxrl_lm.models import trainable_params
 from jaxrl_lm.runtime import Buckets, Model, Packed, TrajectoryGroup, choose_buckets, device_memory, longest_path, pack
@@ -132,7 +132,7 @@ def complete_setup(config: ConfigDict, policy: Model, streams: Streams, data: Da
     models = {name: role.model for name, role in roles.items()}
     sizes: dict[str, Any] = {
         "prompt_ids": data.prompt_ids,
-        "reward_terms": max(len(sections(config.reward)), 1),
+        "reward_terms": max(len(reward_sections(config.reward)), 1),
         "widths": {name: model.decoder.config.width for name, model in models.items()},
     }
     streams = streams.map(lambda method: dataclasses.replace(method, **sizes))

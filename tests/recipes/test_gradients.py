@@ -30,7 +30,7 @@ def config_of(name):
 
 def from_source(config, rng):
     """What data or samples can give, but nothing that only a stage makes. The last group is padding."""
-    size = min(config.group_size or 2, 4)
+    size = 1 if "labels" in config.metrics else min(config.group_size or 2, 4)
     extra = {None: 0, "mismatched": size}.get(config.auxiliary, 1)
     shape = (B, size + extra, T)
     lengths = rng.integers(3, T + 1, shape[:2]) * (np.arange(B) < B - 1)[:, None]
@@ -66,7 +66,7 @@ def from_source(config, rng):
 def from_roles(method, mask, rng):
     """Readouts and logits. Log-probabilities lie so close together that no ratio is clipped."""
     shapes = {name: x for name, x in method.readout_shapes(mask.shape).items() if name not in method.vocabulary}
-    arrays = {name: rng.uniform(1, 1.1, mask.shape) * mask * (-1 if "logp" in name else 1) for name in sorted(shapes)}
+    arrays = {name: rng.uniform(1, 1.1, mask.shape) * mask * (-1 if "logp" in name else 0.3) for name in sorted(shapes)}
     wide = array_names(method.roles, WIDE_OUTPUTS) & method.names
     return arrays | {name: rng.normal(size=(*mask.shape, VOCAB)) for name in sorted(wide)}
 
