@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import sys
+import time
 import types
 
 import jax
@@ -89,7 +90,9 @@ def test_saves_by_the_clock_displace_no_scheduled_checkpoint(settings_for, tmp_p
         seen.append(state.step)
         plain(self, state, interim)
 
-    monkeypatch.setattr(_checkpoints, "time", types.SimpleNamespace(monotonic=lambda: 60 * clock.minutes))
+    monkeypatch.setattr(
+        _checkpoints, "time", types.SimpleNamespace(monotonic=lambda: 60 * clock.minutes, sleep=time.sleep)
+    )
     monkeypatch.setattr(Trainer, "create_train_batch", draw)
     monkeypatch.setattr(_checkpoints.Saver, "_save", save)
     with pytest.raises(ZeroDivisionError):
