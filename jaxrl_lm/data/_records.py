@@ -230,7 +230,8 @@ def is_finite(x: Any) -> bool:
     """Whether `x` is a number that float32 can hold."""
     if x is None or isinstance(x, (str, list, dict)):  # The common cases first, as a check against an ABC is slow.
         return False
-    return isinstance(x, (float, int, np.bool_, numbers.Real)) and bool(abs(x) <= _LARGEST_FLOAT32)
+    is_number = isinstance(x, (float, int, np.bool_, numbers.Real))
+    return is_number and bool(abs(x) <= _LARGEST_FLOAT32)
 
 
 def as_number(x: Any) -> float | None:
