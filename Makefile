@@ -54,11 +54,38 @@ test-slow: $(PEERS)/.installed
 test-cuda: $(CUDA)/.ready
 	$(CUDA)/bin/python -m pytest --quiet -m "cuda and not verify" tests/planning tests/runtime tests/sampling
 
-VERIFY := JAXRL_LM_CLOUD_TOOLS="$(abspath $(CLOUD))" $(PEERS)/bin/pytest --quiet
-verify: $(PEERS)/.installed $(CUDA)/.ready $(CLOUD)/.ready
-	$(VERIFY) --numprocesses 2 --dist worksteal -m "verify and not full_size"
-	$(VERIFY) --capture no -m full_size
+# The long checks. A part that does not name its tests takes what the others leave.
+PARTS := recipes-1 recipes-2 recipes-3 training rollouts hosts kills devices gpus launch docs rest demo sentiment notebooks full-size
+.PHONY: $(PARTS:%=verify-%)
+verify: $(PARTS:%=verify-%)
+
+TINY := $(PEERS)/bin/pytest --quiet --numprocesses 2 --dist worksteal -m "verify and not full_size and not cuda"
+REAL := $(PEERS)/bin/pytest --quiet --capture no -m full_size
+RECIPES := tests/recipes/test_every_recipe.py
+training := tests/training tests/config tests/compatibility
+rollouts := tests/rollouts tests/envs tests/judges tests/search tests/sampling
+devices := tests/runtime tests/checking tests/planning
+docs := tests/test_docs.py tests/test_install.py
+ON_REAL_MODELS := tests/test_demo.py tests/test_sentiment.py tests/test_notebooks.py
+
+verify-recipes-1 verify-recipes-2 verify-recipes-3: verify-recipes-%: $(PEERS)/.installed
+	$(TINY) $(RECIPES) --share $*/3
+verify-training verify-rollouts verify-devices verify-docs: verify-%: $(PEERS)/.installed
+	$(TINY) $($*)
+verify-hosts: $(PEERS)/.installed
+	$(TINY) tests/hosts -k "not twenty_kills"
+verify-kills: $(PEERS)/.installed
+	$(TINY) tests/hosts -k twenty_kills --numprocesses 0
+verify-gpus: $(CUDA)/.ready
 	$(CUDA)/bin/python -m pytest --quiet --capture no -m "cuda and verify" tests/planning tests/runtime tests/sampling
+verify-launch: $(PEERS)/.installed $(CLOUD)/.ready
+	JAXRL_LM_CLOUD_TOOLS="$(abspath $(CLOUD))" $(TINY) tests/launch
+verify-rest: $(PEERS)/.installed
+	$(TINY) $(addprefix --ignore=,$(RECIPES) $(training) $(rollouts) $(devices) $(docs) tests/hosts tests/launch)
+verify-demo verify-sentiment verify-notebooks: verify-%: $(PEERS)/.installed
+	$(REAL) tests/test_$*.py
+verify-full-size: $(PEERS)/.installed
+	$(REAL) $(addprefix --ignore=,$(ON_REAL_MODELS))
 
 lint: install $(SHELLCHECK)
 	$(SHELLCHECK) tpu_scripts/*.sh tpu_scripts/*.sbatch

@@ -10,7 +10,7 @@ lexers.update(csv=TextLexer(), jsonl=JsonLexer())
 project = "jaxrl_lm"
 release = importlib.metadata.version("jaxrl-lm")
 root_doc = "docs/index"
-include_patterns = ["README.md", "CHANGELOG.md", "docs/*", "experiments/*/README.md"]
+include_patterns = ["README.md", "CHANGELOG.md", "docs/*", "docs/tutorials/*", "experiments/*/README.md"]
 exclude_patterns = [".*", "build", "runs"]
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 myst_heading_anchors = 3

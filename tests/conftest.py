@@ -38,6 +38,16 @@ def _putenv_when_idle(name, value, putenv=os.putenv):
 os.putenv = _putenv_when_idle
 
 
+def pytest_addoption(parser):
+    parser.addoption("--share", default="1/1", help="I/N runs every Nth test, from the Ith on")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    first, count = map(int, config.option.share.split("/"))
+    items[:] = items[first - 1 :: count]
+
+
 def pytest_configure(config):
     """Tiny models spend their time compiling, so a selection without full-size tests compiles hastily.
 

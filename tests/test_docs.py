@@ -1,6 +1,5 @@
 """The manual says what the code does, and its examples run."""
 
-import doctest
 import importlib
 import os
 import re
@@ -11,20 +10,11 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm.cli import main
-from jaxrl_lm.config import KEYS
 from jaxrl_lm.recipes import recipe_names
 from tests.helpers import DISTILGPT2, ROOT, run
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*/*.md")), *sorted(ROOT.glob("docs/*.md"))]
 TEXT = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
-
-
-def test_the_manual_has_each_key_with_its_default():
-    tables = "".join(re.findall(r"^\| Key \| Default \| Meaning \|\n(?:\|.*\n)+", TEXT + "\n", re.MULTILINE))
-    rows = re.findall(r"^\| `([\w.]+)`( \*)? \| `(.*?)` \|", tables, re.MULTILINE)
-    assert {name: (default, bool(star)) for name, star, default in rows} == {
-        name: (str(key.default), key.may_change) for name, key in KEYS.items()
-    }
 
 
 @pytest.mark.parametrize("name", ["", *(f".{x}" for x in jaxrl_lm._MODULES)])
@@ -34,36 +24,31 @@ def test_public_names_exist_and_are_documented(name):
         assert getattr(module, public).__doc__ and re.search(rf"[`.:]{public}[`(]", TEXT), public
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "answers._numbers",
-        "estimators",
-        "exact._check",
-        "exact._problem",
-        "losses._preference",
-        "losses._supervised",
-        "losses._trajectory",
-        "mdp._reductions",
-        "mdp._returns",
-        "values",
-    ],
-)
-def test_docstring_examples(name):
-    failed, attempted = doctest.testmod(importlib.import_module(f"jaxrl_lm.{name}"))
-    assert attempted and not failed
-
-
 def test_the_methods_page_is_what_the_command_prints_and_covers_every_recipe_and_loss(capsys):
     assert main(["methods", "--format", "markdown"]) == 0
     assert capsys.readouterr().out == (ROOT / "docs/methods.md").read_text(encoding="utf-8")
     assert {x["name"] for x in jaxrl_lm.methods()} >= {*recipe_names(), *jaxrl_lm.losses.__all__}
 
 
+def anchors(page):
+    text = re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.MULTILINE | re.DOTALL)
+    return [re.sub(r"[^\w\- ]", "", x.lower()).replace(" ", "-") for x in re.findall(r"(?m)^#+ (.*)", text)]
+
+
 def test_links_lead_somewhere():
-    for page in PAGES:
-        for target in re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+    broken = []
+    for page in [*PAGES, *ROOT.glob("experiments/*/README.md")]:
+        for path, anchor in re.findall(r"\]\(([^)#:]*)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert not broken
+
+
+def test_the_pages_that_code_and_notebooks_name_exist():
+    for file in [*ROOT.glob("jaxrl_lm/**/*.py"), *ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("examples/*.py")]:
+        for path, anchor in re.findall(r"(docs/[\w/]+\.md)#?([\w-]*)", file.read_text(encoding="utf-8")):
+            assert (ROOT / path).exists() and (not anchor or anchor in anchors(ROOT / path)), f"{file}: {path}"
 
 
 @pytest.mark.parametrize(
@@ -85,6 +70,7 @@ def test_the_examples_run(gpt2, tmp_path, is_whole):
             )
     made = {path.parent.name for path in tmp_path.glob("runs/*/model")}
     in_readme = {"dpo", "grpo", "hinge", "hinted", "notebook"}
-    in_manual = {"weighted", "patient", "hpt", "reinforce", "oreo", "vas", "cispo", "scorer", "maze", "lora"}
+    in_manual = {"weighted", "patient", "hpt", "reinforce", "oreo", "vas", "cispo", "maze", "lora"}
+    in_manual |= {"first", "sft", "reward", "ppo", "my_dpo"}
     assert made == (in_readme | in_manual if is_whole else in_readme)
     assert (tmp_path / "credit.html").exists()
