@@ -1,4 +1,4 @@
-"""DPO on all weights of Llama 3.1 8B, for a v6e-64. Set `data.path` to your pairs. See docs/pod.md."""
+"""DPO on all weights of Llama 3.1 8B, for a v6e-64. Set `data.path` to your pairs. See docs/tutorials/pod.md."""
 
 from ml_collections import ConfigDict
 

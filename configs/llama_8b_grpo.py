@@ -1,4 +1,4 @@
-"""GRPO on all weights of Llama 3.1 8B, for a v6e-64. Set `data.path` to your questions. See docs/pod.md."""
+"""GRPO on all weights of Llama 3.1 8B, for a v6e-64. Set `data.path` to your questions. See docs/tutorials/pod.md."""
 
 from ml_collections import ConfigDict
 

@@ -65,7 +65,7 @@ _MEMORY_SHARE = 0.7  # The most of a device's memory that the estimate may take.
 _SPREAD = 2.0  # The standard deviation of logits and of attention scores, so that single tokens of a context matter.
 # The attention of SmolLM2, of Qwen3 and of Gemma 2.
 _SPECS = AttentionSpec(64), AttentionSpec(128), AttentionSpec(256, has_window=True, softcap=50.0)
-# docs/check.md has the reason for each tolerance.
+# docs/devices.md has the reason for each tolerance.
 _FLOAT32_TOLERANCE = 5e-4
 _LOGP_TOLERANCE = 0.15
 _DRAW_TOLERANCE = 5.0
@@ -158,7 +158,7 @@ def run_check() -> dict[str, Any]:
 def failures(result: dict[str, Any]) -> str:
     """The message for a result that is not `ok`."""
     names = "; ".join(x["name"] for x in result["comparisons"] if not x["ok"])
-    return f"These comparisons failed: {names}. docs/check.md says what each means."
+    return f"These comparisons failed: {names}. docs/devices.md says what each means."
 
 
 def as_text(result: dict[str, Any]) -> str:

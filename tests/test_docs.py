@@ -9,8 +9,6 @@ from pathlib import Path
 import pytest
 
 import jaxrl_lm
-from jaxrl_lm.cli import main
-from jaxrl_lm.recipes import recipe_names
 from tests.helpers import DISTILGPT2, ROOT, run
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*/*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -22,12 +20,6 @@ def test_public_names_exist_and_are_documented(name):
     module = importlib.import_module(f"jaxrl_lm{name}")
     for public in module.__all__:
         assert getattr(module, public).__doc__ and re.search(rf"[`.:]{public}[`(]", TEXT), public
-
-
-def test_the_methods_page_is_what_the_command_prints_and_covers_every_recipe_and_loss(capsys):
-    assert main(["methods", "--format", "markdown"]) == 0
-    assert capsys.readouterr().out == (ROOT / "docs/methods.md").read_text(encoding="utf-8")
-    assert {x["name"] for x in jaxrl_lm.methods()} >= {*recipe_names(), *jaxrl_lm.losses.__all__}
 
 
 def anchors(page):

@@ -119,7 +119,7 @@ def _build_parser() -> argparse.ArgumentParser:
     add("--workdir", metavar="DIR", help="where the run is kept (default: runs/RECIPE)")
     add("--check-first", action="store_true", help="run `jaxrl-lm check`, and train only if it passes")
 
-    add = command("sweep", _commands.sweep, "Set config keys for all runs as for train. See docs/sweeps.md.")
+    add = command("sweep", _commands.sweep, "Set config keys for all runs as for train. See docs/evaluation.md.")
     add("recipes", metavar="RECIPE", nargs="+", help="as for train")
     add("--workdir", required=True, metavar="DIR", help="gets a folder for each run, and their comparison")
     hint = "a config key and its values, as in --over seed 0 1 2; may be repeated"
@@ -132,7 +132,7 @@ def _build_parser() -> argparse.ArgumentParser:
     add("--gpu", metavar="NAME", help="in place of --tpu, such as h100-8, a100-40gb-4, h200-1 or b200-64")
     add("--json", dest="as_json", action="store_true", help="print one JSON object")
 
-    add = command("check", _commands.check, "It needs no model and no data. docs/check.md explains the output.")
+    add = command("check", _commands.check, "It needs no model and no data. docs/devices.md explains the output.")
     add("--json", dest="as_json", action="store_true", help="print one JSON object")
 
     add = command("score", _commands.score, _COLUMNS_HELP)
