@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -197,13 +197,6 @@ def _shortened(observation: Text) -> Iterator[Text]:
             yield [x | {"content": shorten(x["content"], limit)} for x in observation]
 
 
-class _Window(NamedTuple):
-    """A possible context: `opening`, and then the episode's tokens from `start` on."""
-
-    opening: list[int]
-    start: int
-
-
 class History:
     """The sliding context window of one episode. When it is full, the oldest turns are dropped.
 
@@ -215,7 +208,8 @@ class History:
 
     def __init__(self, renderer: Renderer, limit: int | None) -> None:
         self._renderer, self._limit, self._prompt_ids = renderer, limit, renderer.opening()
-        self._windows = collections.deque([_Window(self._prompt_ids, 0)] if limit else [], limit)  # The fullest first.
+        # The possible contexts, fullest first. Each is an opening, and then the episode's tokens from a start on.
+        self._windows = collections.deque([(self._prompt_ids, 0)] if limit else [], limit)
         self._exchanges = _Exchanges(renderer)
         self._length = 0  # Of all actions and observations so far.
         self._observation: Text = ""
@@ -227,9 +221,9 @@ class History:
         start = self._length
         self._length += len(action) + len(ids)
         if self._limit:
-            self._windows.append(_Window(self._renderer.opening(observation), self._length))
+            self._windows.append((self._renderer.opening(observation), self._length))
         else:
-            self._windows.append(_Window(self._prompt_ids, start))  # The prompt stays, as it holds the task.
+            self._windows.append((self._prompt_ids, start))  # The prompt stays, as it holds the task.
         # A reply is kept as text, and some templates refuse results after a reply that has no `tool_calls`.
         answer = as_messages(observation)
         has_results = any(x["role"] == "tool" for x in answer)

@@ -8,7 +8,7 @@ import asyncio
 import collections
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -147,7 +147,9 @@ class ReplayBuffer:
         for serial, (number, episodes) in enumerate(by_row.items(), first):
             visits = self._by_row[number]
             if episodes:
-                visits.append((serial, number, len(episodes), sum(map(_stored_tokens, episodes))))
+                rewritten = sum(len(context) for x in episodes for _, context in x._trajectory.rewrites)
+                tokens = sum(len(x._prompt_ids) + len(x._tokens) for x in episodes) + rewritten
+                visits.append((serial, number, len(episodes), tokens))
                 self._entries[visits[-1]] = to_bytes([x.replace(row=None) for x in episodes])
             while capacity and sum(visit[2] for visit in visits[1:]) >= capacity:
                 del self._entries[visits.pop(0)]
@@ -161,12 +163,6 @@ class ReplayBuffer:
             excess -= visit[3]
             self._by_row[visit[1]].remove(visit)
             del self._entries[visit]
-
-
-def _stored_tokens(episode: Episode) -> int:
-    """Counts an episode's tokens, with those of its prompt and of any rewritten contexts."""
-    contexts = [episode._prompt_ids, *(context for _, context in episode._trajectory.rewrites)]
-    return len(episode._tokens) + sum(map(len, contexts))
 
 
 async def with_replay(
@@ -207,14 +203,6 @@ async def with_replay(
         buffer.shrink(max_tokens)
     lm.count("replay_tokens", buffer.tokens)
     return results
-
-
-class _PartialGroup(NamedTuple):
-    """The actions that a group has so far, with its episodes end to end."""
-
-    tokens: np.ndarray
-    logp: np.ndarray
-    counts: np.ndarray  # [G, max_lag + 1] how many actions each episode gained in each step
 
 
 async def lagged(
@@ -306,8 +294,12 @@ async def advance_group(
 
     group_id, stored = row[_GROUP_ID], state.setdefault(_LAG_SAMPLES, {})
     if group_id in stored:
-        row, samples = state[_LAG_ROWS][group_id], _PartialGroup(*stored[group_id])
-        episodes, counts = _as_episodes(samples, row, lm), samples.counts.copy()
+        # The episodes' actions lie end to end. `counts` is [G, max_lag + 1]: how many each gained in each step.
+        tokens, logp, counts = stored[group_id]
+        row, counts = state[_LAG_ROWS][group_id], counts.copy()
+        root, ends = lm.episode(row.prompt, row=row), np.cumsum(counts.sum(-1))[:-1]
+        pairs = zip(np.split(tokens, ends), np.split(logp, ends), strict=True)
+        episodes = [lm.episode(root, ids.tolist()).replace(sampler_logp=own) for ids, own in pairs]
         unfinished = [g for g, x in enumerate(episodes) if not x.terminated]
         for g, x in zip(unfinished, await asyncio.gather(*(continued(episodes[g]) for g in unfinished)), strict=True):
             episodes[g] = x
@@ -323,9 +315,3 @@ async def advance_group(
     del stored[group_id]
     lags = (np.repeat(np.arange(max_lag, -1, -1), own) for own in counts)
     return await lm.score([x.replace(lag=lag) for x, lag in zip(episodes, lags, strict=True)])
-
-
-def _as_episodes(samples: _PartialGroup, row: Row, lm: LM) -> list[Episode]:
-    root, ends = lm.episode(row.prompt, row=row), np.cumsum(samples.counts.sum(-1))[:-1]
-    pairs = zip(np.split(samples.tokens, ends), np.split(samples.logp, ends), strict=True)
-    return [lm.episode(root, tokens.tolist()).replace(sampler_logp=logp) for tokens, logp in pairs]

@@ -18,7 +18,7 @@ from jaxrl_lm.rollouts._episode import Episode, Group
 from jaxrl_lm.rollouts._jobs import Job, Program, as_groups, current_scope, derive_key, key_scope
 from jaxrl_lm.rollouts._padding import as_trajectories
 from jaxrl_lm.rollouts._row import Context, RoleTokenizer, Row
-from jaxrl_lm.runtime import READOUTS, Trajectory, encode_trajectory
+from jaxrl_lm.runtime import READOUTS, Trajectory, encode_trajectory, longest_path
 from jaxrl_lm.sampling import Request
 
 
@@ -205,14 +205,16 @@ class LM:
         given = _as_list(episodes, "read")
         _check_episodes(given, "read")
         names, role = names or ("logp",), role or self._defaults.role
-        tokenizer, heads = self._role_tokenizer(role), self._session.models.heads_of(role)
+        tokenizer, heads = self._role_tokenizer(role), self._session.inputs.models[role].params.get("heads", ())
         known = [name for name, head in READOUTS.items() if head is None or head in heads]
         for name in names:
             if name not in known:
                 raise UserError(f"The role {role} has no readout {name}. It has: {', '.join(known)}.")
         given = [x if tokenizer.can_read(x) else self._retokenize(x, tokenizer) for x in given]
         groups = [as_trajectories(list(run)) for _, run in itertools.groupby(given, lambda x: x._prompt_ids)]
-        self._session.models.check_length(groups, role)
+        longest, limit = longest_path(groups), self._session.models.max_length_of(role)
+        if longest > limit:
+            raise UserError(f"An episode has {longest} tokens with its context, more than {limit}. Raise max_length.")
         readouts = await self._job.wait(self._session.read(groups, role, names)) if groups else []
         return [x for group in readouts for x in group]
 

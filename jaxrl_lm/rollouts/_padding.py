@@ -27,19 +27,15 @@ def best_first(episodes: Iterable[Episode], size: int = 0) -> Group:
     """
     group = episodes if isinstance(episodes, Group) else Group(episodes)
     if group.ordered:
-        kept = [_filler(x) if _lacks_score(x) else x for x in group]
+        kept = [_filler(x) if math.isnan(x.reward or 0) else x for x in group]
     else:
         real = [x for x in group if x._length]
-        kept = [x for x in real if not _lacks_score(x)]
+        kept = [x for x in real if not math.isnan(x.reward or 0)]
         if len(kept) < min(len(real), 2):
             kept = []
         if all(x.reward is not None for x in kept):
             kept.sort(key=lambda x: -(x.reward or 0))
     return group.replace(kept + [_filler(group[0])] * (max(size, 1) - len(kept)), ordered=True)
-
-
-def _lacks_score(episode: Episode) -> bool:
-    return math.isnan(episode.reward or 0)
 
 
 def _filler(like: Episode) -> Episode:

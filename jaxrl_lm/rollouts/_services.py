@@ -21,7 +21,7 @@ from jaxrl_lm.rollouts._episode import Episode, Score
 from jaxrl_lm.rollouts._jobs import Program
 from jaxrl_lm.rollouts._lm import as_tuple
 from jaxrl_lm.rollouts._row import RoleTokenizer, make_role_tokenizers
-from jaxrl_lm.runtime import Trajectory, TrajectoryGroup, longest_path, read_groups
+from jaxrl_lm.runtime import Trajectory, TrajectoryGroup, read_groups
 from jaxrl_lm.sampling import Engine, Request, Sample, default_memory, share_memory
 from jaxrl_lm.timeouts import drain, run_in_thread, set_result
 
@@ -119,16 +119,8 @@ class ModelService:
             )
         return self.tokenizers[role]
 
-    def heads_of(self, role: str) -> list[str]:
-        return list(self._models[role].params.get("heads", ()))
-
     def max_length_of(self, role: str) -> int:
         return min(self._settings.max_length, self._models[role].decoder.config.context_length)
-
-    def check_length(self, groups: Sequence[TrajectoryGroup], role: str) -> None:
-        longest, limit = longest_path(groups), self.max_length_of(role)
-        if longest > limit:
-            raise UserError(f"An episode has {longest} tokens with its context, more than {limit}. Raise max_length.")
 
     def sampling_topic(self, role: str, guide: Any, critic: Any, max_new_tokens: int) -> Any:
         """Returns the topic of a request to sample. Requests with equal topics share an engine."""
