@@ -152,7 +152,6 @@ class Checkpoints:
         )
 
     def restore_role(self, step: int, role: str, abstract: Params) -> Params:
-        """Reads only the parameters of one role."""
         _, items = self._read(step, {f"params_{role}": abstract})
         return items[f"params_{role}"]
 

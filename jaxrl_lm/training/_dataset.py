@@ -7,31 +7,9 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxrl_lm import rollouts
+from jaxrl_lm import data, rollouts
 from jaxrl_lm.config import column_names, reward_sources, updated
-from jaxrl_lm.data import (
-    TEMPLATE_FIELDS,
-    DataRow,
-    Example,
-    Order,
-    RowEncoder,
-    StreamedExamples,
-    Table,
-    Tokenize,
-    add_targets,
-    as_number,
-    encode,
-    fingerprint,
-    hold_out,
-    how_to_set_aside,
-    is_finite,
-    normalize_key,
-    other_responses,
-    read_table,
-    resolve_chat,
-    select,
-    turn_ends,
-)
+from jaxrl_lm.data import DataRow, Example, Order, StreamedExamples, Table, Tokenize
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models import Tokenizer
 from jaxrl_lm.runtime import Trajectory, TrajectoryGroup
@@ -63,14 +41,6 @@ class Dataset:
         return [*(self.stream.shape_examples if self.stream else self.train), *self.held_out]
 
     @property
-    def longest_prompt(self) -> int:
-        return max(len(example.group.prompt) for example in self.examples)
-
-    @property
-    def most_actions(self) -> int:
-        return max((len(episode.actions) for x in self.examples for episode in x.group.trajectories), default=0)
-
-    @property
     def prompt_ids(self) -> int:
         """One more than the largest `prompt_id`."""
         held_out = (self.first_held_out_id + x.row.number for x in self.held_out)
@@ -78,8 +48,8 @@ class Dataset:
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        train = self.stream.fingerprint if self.stream else fingerprint(self.train)
-        return {"data.path": train, "eval.path": fingerprint(self.held_out)}
+        train = self.stream.fingerprint if self.stream else data.fingerprint(self.train)
+        return {"data.path": train, "eval.path": data.fingerprint(self.held_out)}
 
     def draw(self, position: int) -> tuple[list[Example], int]:
         """Returns the batch that comes after `position` rows have been drawn, and the position after it."""
@@ -121,11 +91,11 @@ def read_tables(config: ConfigDict) -> list[Table]:
     }
     if config.data.path is None:
         seeds = [{"seed": FIRST_SEED + i} for i in range(config.env.problems)]
-        tables = [read_table(seeds, "env.problems", stream=stream, **options)]
+        tables = [data.read_table(seeds, "env.problems", stream=stream, **options)]
     else:
-        tables = [read_table(config.data.path, "data.path", stream=stream, **options)]
+        tables = [data.read_table(config.data.path, "data.path", stream=stream, **options)]
     if config.eval.path is not None:
-        tables.append(read_table(config.eval.path, "eval.path", stream=False, **options))
+        tables.append(data.read_table(config.eval.path, "eval.path", stream=False, **options))
     return tables
 
 
@@ -133,7 +103,7 @@ def with_chat_default(config: ConfigDict, tables: Sequence[Table], tokenizer: To
     """Fills in `data.chat`, and applies it to the tables. An environment gets its problems as they are."""
     if config.data.chat is not None:
         return config
-    chat = config.env.fn is None and resolve_chat(None, tables, tokenizer.has_template)
+    chat = config.env.fn is None and data.resolve_chat(None, tables, tokenizer.has_template)
     return updated(config, {"data.chat": chat})
 
 
@@ -165,7 +135,7 @@ def build_dataset(
     }
     train, held_out, stream = _split(tables[0], config.eval.holdout, options)
     if len(tables) > 1:
-        held_out = encode(tables[1], **options)
+        held_out = data.encode(tables[1], **options)
     numeric = _numeric_columns(tables[0], responses)
     taken = [name.removeprefix("data_") for name in sorted(streams.names) if name.startswith("data_")]
     columns = _taken_columns(tables, taken, responses)
@@ -192,30 +162,30 @@ def _adapt_tables(config: ConfigDict, tables: Sequence[Table]) -> None:
         if config.source != "data" or config.group_size != 2:
             raise UserError("data.target_template makes pairs of the data, so it needs source=data and group_size=2.")
         for table in tables:
-            add_targets(table, template)
+            data.add_targets(table, template)
 
 
 def _split(
     table: Table, holdout: float | None, options: Mapping[str, Any]
 ) -> tuple[Sequence[Example], Sequence[Example], StreamedExamples | None]:
     """Returns the examples to train on, those that are held out, and the stream if the first are streamed."""
-    encoder = RowEncoder(table, **options) if table.digest else None
-    examples = [] if encoder else encode(table, **options)
-    held = hold_out(table.rows, holdout) if holdout and table.rows else np.zeros(len(table.rows), bool)
+    encoder = data.RowEncoder(table, **options) if table.digest else None
+    examples = [] if encoder else data.encode(table, **options)
+    held = data.hold_out(table.rows, holdout) if holdout and table.rows else np.zeros(len(table.rows), bool)
     if encoder is None:
-        return select(examples, ~held), select(examples, held), None
-    stream = StreamedExamples(encoder, select(table.rows, ~held))
-    return stream.examples, encoder.all(select(table.rows, held)), stream
+        return data.select(examples, ~held), data.select(examples, held), None
+    stream = StreamedExamples(encoder, data.select(table.rows, ~held))
+    return stream.examples, encoder.all(data.select(table.rows, held)), stream
 
 
 def _refuse_left_out(table: Table) -> None:
     """Refuses a passage beside a finished prompt. Only a reward function could take it."""
     for column, numbers in table.left_out.items():
-        if column not in TEMPLATE_FIELDS:
+        if column not in data.TEMPLATE_FIELDS:
             raise table.error_at(
                 numbers[0],
                 f"the prompt lacks the text of {column!r}, so the model would not see it. Write it into the prompt, "
-                f"or {how_to_set_aside(column)}",
+                f"or {data.how_to_set_aside(column)}",
             )
 
 
@@ -257,14 +227,21 @@ def _column_value(columns: Mapping[str, Any], name: str) -> Any:
     """Returns a row's column `name` or, failing that, one that differs from it only in spelling, such as `Margin`."""
     if name in columns:
         return columns[name]
-    return next((value for key, value in columns.items() if normalize_key(str(key)) == normalize_key(name)), None)
+    return next(
+        (value for key, value in columns.items() if data.normalize_key(str(key)) == data.normalize_key(name)), None
+    )
 
 
 def _numeric_shape(row: DataRow, name: str, responses: int) -> tuple[int, ...] | None:
     value = _column_value(row.columns, name)
-    if as_number(value) is not None:
+    if data.as_number(value) is not None:
         return ()
-    if isinstance(value, list) and responses and 0 < len(row.responses) == len(value) and all(map(is_finite, value)):
+    if (
+        isinstance(value, list)
+        and responses
+        and 0 < len(row.responses) == len(value)
+        and all(map(data.is_finite, value))
+    ):
         return (responses,)
     return None
 
@@ -276,14 +253,14 @@ class RowBuilder:
     """
 
     def __init__(
-        self, config: ConfigDict, data: Dataset, tokenizer: rollouts.RoleTokenizer, takes_scores: bool
+        self, config: ConfigDict, dataset: Dataset, tokenizer: rollouts.RoleTokenizer, takes_scores: bool
     ) -> None:
-        self._data, self._tokenizer, self._takes_scores = data, tokenizer, takes_scores
+        self._data, self._tokenizer, self._takes_scores = dataset, tokenizer, takes_scores
         self.mismatched = None  # Gives the response to another prompt, for an example.
         if config.auxiliary == "mismatched":
-            self.mismatched = other_responses(data.train, data.held_out, config.max_length)
+            self.mismatched = data.other_responses(dataset.train, dataset.held_out, config.max_length)
         if takes_scores:
-            for table in data.tables:
+            for table in dataset.tables:
                 _check_scores(table)
 
     def of(self, example: Example, held_out: bool = False) -> rollouts.Row:
@@ -316,7 +293,7 @@ class RowBuilder:
                 if is_per_response:
                     arrays[f"data_{name}"][b, :count] = value[:count]
                 else:
-                    arrays[f"data_{name}"][b] = as_number(value)
+                    arrays[f"data_{name}"][b] = data.as_number(value)
         return arrays | {"prompt_id": ids}
 
 
@@ -330,7 +307,7 @@ def _action_rewards(trajectory: Trajectory, score: float | list[float]) -> np.nd
     """Puts a score on the last action of its episode or, if there is one for each turn, of its turn."""
     rewards = np.zeros(len(trajectory.actions), np.float32)
     if isinstance(score, list):
-        ends = turn_ends(trajectory)
+        ends = data.turn_ends(trajectory)
         rewards[ends] = score[: len(ends)]
     else:
         rewards[-1] = score

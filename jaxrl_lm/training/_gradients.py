@@ -14,25 +14,11 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ml_collections import ConfigDict
 
+from jaxrl_lm import runtime
 from jaxrl_lm.config import KEYS, function_name, is_number, is_same_function, load_function
 from jaxrl_lm.errors import UserError, describe_failure
 from jaxrl_lm.models import Params, combine_params, trainable_params
-from jaxrl_lm.runtime import (
-    READOUTS,
-    ActionIndex,
-    Batch,
-    DeduplicatingJit,
-    Model,
-    Packed,
-    compiler_options,
-    microbatch_mask,
-    read_together,
-    replicated,
-    shardings_of,
-    sum_results,
-    wait_for_memory,
-    with_shardings,
-)
+from jaxrl_lm.runtime import READOUTS, ActionIndex, Batch, DeduplicatingJit, Model, Packed, replicated
 from jaxrl_lm.training._binding import HIDDEN, Arrays, Bound, array_name, check_hyperparameters, is_schedule, per_action
 from jaxrl_lm.training._roles import RoleParams
 
@@ -60,7 +46,7 @@ class ForwardPass:
             return {name: per_action(function, arrays) for name, function in self.vocabulary.items()}
 
         decoders = {role: model.decoder for role, model in self.models.items()}
-        readouts, reduced = read_together(
+        readouts, reduced = runtime.read_together(
             decoders, policy.mesh, params, batch, self.readouts, self.temperature, reduce_logits
         )
         return _by_array_name(readouts) | reduced
@@ -109,7 +95,7 @@ class GradientAccumulator:
         # Only a shortcut: the result is the same bit for bit whatever it is, so it is not checkpointed.
         self._coupling = Coupling.NOTHING
         shapes = {role: trainable_params(forward.models[role].params) for role in trained}
-        sharded, whole, options = shardings_of(shapes), replicated(mesh), compiler_options(mesh)
+        sharded, whole, options = runtime.shardings_of(shapes), replicated(mesh), runtime.compiler_options(mesh)
 
         def accumulate(params: dict[str, Params], total: Any, batch: Batch, arrays: Arrays, known: Arrays) -> Any:
             """Adds a microbatch's gradient to `total`. `known` stands in for the readouts of the other microbatches."""
@@ -117,7 +103,7 @@ class GradientAccumulator:
             def objective(weights: dict[str, Params]) -> tuple[jax.Array, Arrays]:
                 whole_params = params | {role: combine_params(params[role], x) for role, x in weights.items()}
                 readouts = forward(whole_params, batch, arrays["step"])
-                return loss(arrays | _select(microbatch_mask(mesh, batch), readouts, known)), readouts
+                return loss(arrays | _select(runtime.microbatch_mask(mesh, batch), readouts, known)), readouts
 
             grads, readouts = jax.grad(objective, has_aux=True)(
                 {role: trainable_params(params[role]) for role in trained}
@@ -171,7 +157,7 @@ class GradientAccumulator:
     def read(self, params: RoleParams, batches: Sequence[Batch], step: Any) -> Arrays:
         """Runs the forward pass on these microbatches, without a gradient."""
         own = {role: params[role] for role in self._roles}
-        return sum_results(self._mesh, lambda batch: self.jitted_forward(own, batch, step), batches)
+        return runtime.sum_results(self._mesh, lambda batch: self.jitted_forward(own, batch, step), batches)
 
     def _accumulate(
         self, params: RoleParams, packed: Packed, arrays: Arrays, read_first: list[bool]
@@ -180,7 +166,7 @@ class GradientAccumulator:
         known = self.read(params, first, arrays["step"]) if first else self.zero_readouts(arrays["mask"])
         grads, readouts = self._zero_gradient(), self.zero_readouts(arrays["mask"])
         for batch in packed.microbatches:  # The host builds each while the devices work on the one before.
-            wait_for_memory(self._mesh, (grads, arrays, known))
+            runtime.wait_for_memory(self._mesh, (grads, arrays, known))
             grads, own = self.jitted_accumulate(params, grads, batch, arrays, known)
             readouts = optax.tree.add(readouts, own)
             del own
@@ -263,7 +249,7 @@ class Optimizer:
             return next((p.sharding for p in mirrored if p is not None and p.shape == x.shape), replicated(mesh))
 
         shapes = jax.eval_shape(self.init, params)
-        return with_shardings(shapes, jax.tree.map_with_path(sharding, shapes))
+        return runtime.with_shardings(shapes, jax.tree.map_with_path(sharding, shapes))
 
     def _transformation(self, update: Any) -> optax.GradientTransformation:
         # Schedules are read here, not from a count in the optimiser's state, so that a skipped update delays nothing.

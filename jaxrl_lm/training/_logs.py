@@ -55,7 +55,6 @@ class Logs(contextlib.ExitStack):
         return self
 
     def step(self, record: dict[str, Any]) -> None:
-        """Logs a training step."""
         self._write(self._local.metrics, record, _tagged(record, "train"))
         self._bar.set_postfix_str(self._headlines(record), refresh=False)
         self._bar.update()
@@ -64,7 +63,6 @@ class Logs(contextlib.ExitStack):
                 self.flush()
 
     def evaluation(self, record: dict[str, Any]) -> None:
-        """Logs an evaluation."""
         self._write(self._local.evaluations, record, _tagged(record["metrics"], "eval"))
         self.flush()
         if record["metrics"]:

@@ -9,7 +9,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import jax
 from ml_collections import ConfigDict
@@ -126,9 +126,10 @@ def _train(trainer: Trainer, folder: RunFolder, write_report: Callable[[], objec
         except _Stopped as stop:
             saver.save_and_wait(state)
             say(f"Stopped after step {state.step}, with nothing lost. The same command goes on from there.")
-            stop.exit()
+            [number] = stop.args
+            raise (KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)) from None
         except BaseException as error:
-            is_second_ctrl_c = isinstance(error, KeyboardInterrupt) and signals.is_pending
+            is_second_ctrl_c = isinstance(error, KeyboardInterrupt) and signals.received
             if not is_second_ctrl_c:
                 saver.save_after_error(error, state)
             raise
@@ -210,22 +211,13 @@ def _restore_latest(trainer: Trainer, folder: RunFolder, steps: Sequence[int]) -
 
 
 class _Stopped(BaseException):
-    """Raised by all hosts at the same point, once any of them has had a signal."""
-
-    def __init__(self, number: int) -> None:
-        self._number = number
-
-    def exit(self) -> NoReturn:
-        """Ends the run as the signal would have."""
-        if self._number == signal.SIGINT:
-            raise KeyboardInterrupt from None
-        raise SystemExit(128 + self._number) from None
+    """Raised by all hosts at the same point, with the number of a signal that any of them has had."""
 
 
 class _Signals(contextlib.ExitStack):
     """Defers SIGTERM and Ctrl-C until `check`, where the state can be saved. A second Ctrl-C interrupts at once."""
 
-    _received = 0
+    received = 0  # The signal that this host has had.
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -238,19 +230,14 @@ class _Signals(contextlib.ExitStack):
 
     def _handle(self, number: int, _: Any) -> None:
         if number == signal.SIGINT:
-            if self._received:
+            if self.received:
                 raise KeyboardInterrupt
             os.write(2, b"\nStopping to save. Press Ctrl-C again to stop without.\n")  # `print` is not reentrant.
-        self._received = max(self._received, number)
-
-    @property
-    def is_pending(self) -> bool:
-        """Whether this host has had a signal."""
-        return bool(self._received)
+        self.received = max(self.received, number)
 
     def check(self) -> None:
         """Raises `_Stopped` if any host has had a signal."""
-        if number := max(gather(lambda: self._received)):
+        if number := max(gather(lambda: self.received)):
             raise _Stopped(number)
 
     @contextlib.contextmanager

@@ -38,6 +38,7 @@ _READOUT_COPIES = 6  # The copies that it holds of each readout.
 # Of what is free. A KV cache is a few huge arrays, which must find room between whatever training has left behind.
 _ENGINE_SHARE = 5 / 6
 _STATE_SHARE = 0.6  # Of the memory, for the weights and the optimiser. Activations need the rest.
+_USE_BFLOAT16 = "Halve the copies of the weights, with --config.compute_dtype=bfloat16."
 _DEFAULT_AXES = {"data": 1, "fsdp": -1, "tensor": 1}
 
 
@@ -51,7 +52,6 @@ class Fit:
     engine_memory: int | None = None  # The bytes for all engines together.
 
     def sizes(self) -> dict[str, int | None]:
-        """The sizes as a run's record holds them."""
         return {"memory": self.memory, "tokens": self.tokens, "engine_memory": self.engine_memory}
 
     def summary(self) -> str:
@@ -269,7 +269,8 @@ def _advice_on_decoding(setup: "Setup") -> Iterator[str]:
     else:
         yield f"Decode fewer sequences at once, as with --config.rollout.slots={max(setup.policy.mesh.size, 8)}."
     yield f"Lower max_new_tokens, which is {config.max_new_tokens}, or max_length. The cache grows with them."
-    yield from _advice_on_dtype(config)
+    if config.compute_dtype != "bfloat16":
+        yield _USE_BFLOAT16
 
 
 def _advice_on_rows(setup: "Setup") -> Iterator[str]:
@@ -287,12 +288,8 @@ def _advice_on_rows(setup: "Setup") -> Iterator[str]:
             "Only mesh.tensor splits a row's activations and logits. Try "
             f"--config.mesh.data={mesh.shape['data']} --config.mesh.fsdp={fsdp // 2} --config.mesh.tensor={2 * tensor}."
         )
-    yield from _advice_on_dtype(config)
+    if config.compute_dtype != "bfloat16":
+        yield _USE_BFLOAT16
     yield f"Lower max_length, which is {config.max_length}. Activations grow with it."
     if (array := 4 * math.prod(setup.rollouts.spec.shape)) > GIB / 8:
         yield f"Lower batch_size or group_size. Each of a loss's arrays takes {array / GIB:.1f} GiB of every device."
-
-
-def _advice_on_dtype(config: ConfigDict) -> Iterator[str]:
-    if config.compute_dtype != "bfloat16":
-        yield "Halve the copies of the weights, with --config.compute_dtype=bfloat16."

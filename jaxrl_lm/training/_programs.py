@@ -102,7 +102,7 @@ class RolloutSpec:
         if self.user or self._has_environment:
             return int(config.max_length)
         # A template may open a reply that is to be sampled with a few tokens that a given reply does not have.
-        longest = self._data.longest_prompt + (16 if self._is_offline else 0)
+        longest = max(len(x.group.prompt) for x in self._data.examples) + (16 if self._is_offline else 0)
         return int(min(round_up(longest, 8) + config.max_new_tokens, config.max_length))
 
     @property
@@ -162,7 +162,8 @@ class RolloutSpec:
     def _most_actions(self) -> int:
         config = self._config
         if self._is_offline:
-            return int(max(self._data.most_actions, config.max_new_tokens))
+            lengths = [len(x.actions) for example in self._data.examples for x in example.group.trajectories]
+            return int(max([*lengths, config.max_new_tokens]))
         turns = config.env.max_turns if self._has_environment else 1
         return int(config.rollout.max_actions or turns * config.max_new_tokens)
 

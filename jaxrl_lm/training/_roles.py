@@ -207,11 +207,14 @@ def build_roles(config: ConfigDict, policy: Model, streams: Streams, sampled: Co
                 f"The role {name} is frozen and has no weights of its own. Set --config.roles.{name}.path=..., or let "
                 f"it follow a trained role with roles.{name}.follow_rate or roles.{name}.copy_every."
             )
-        model = policy if path == config.model.path else _describe_like(policy, path, config)
+        model, shapes_only = policy, policy._shapes_only
+        if path != config.model.path:
+            model = describe_model(path, policy.mesh, config.compute_dtype, config.model.remat, shapes_only=shapes_only)
+            model.tokenizer.date = policy.tokenizer.date  # A chat template may print it, so a resume must keep it.
         wanted = read.union(*(heads[x] for x in heads if _leader(settings[x]) == name))  # Also its followers' heads.
         keeps_heads = name in for_program and not leader and name not in streams.trained
         new: set[str] = set()
-        if (wanted or keeps_heads) and not policy._shapes_only:
+        if (wanted or keeps_heads) and not shapes_only:
             stored = set(models.stored_heads(locate_model(path)))
             new = wanted - stored
             if keeps_heads:
@@ -287,12 +290,6 @@ def _check_settings(
         )
     if name not in trained and (own.get("trained") or any(key.startswith("optimizer.") for key in own)):
         raise UserError(f"roles.{name} has settings for training, but it is frozen, or no loss takes a readout of it.")
-
-
-def _describe_like(policy: Model, path: str, config: ConfigDict) -> Model:
-    model = describe_model(path, policy.mesh, config.compute_dtype, config.model.remat, shapes_only=policy._shapes_only)
-    model.tokenizer.date = policy.tokenizer.date  # A chat template may print it, and a resumed run must not notice.
-    return model
 
 
 def _check_tokens(config: ConfigDict, roles: Mapping[str, Role], method: Method, others: Collection[str]) -> None:

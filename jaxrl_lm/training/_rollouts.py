@@ -11,33 +11,13 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from jaxrl_lm import rollouts
 from jaxrl_lm.data import Example, prompt_to_sample
 from jaxrl_lm.errors import UserError, did_you_mean
 from jaxrl_lm.hosts import gather
 from jaxrl_lm.judges import TrainerProgress
 from jaxrl_lm.models import Tokenizer
-from jaxrl_lm.rollouts import (
-    BatchLayout,
-    Episode,
-    Group,
-    Program,
-    RolloutInputs,
-    RolloutLog,
-    RolloutSettings,
-    Row,
-    SampleDefaults,
-    Shape,
-    as_trajectories,
-    best_first,
-    is_fully_compared,
-    make_role_tokenizers,
-    pad_to_layout,
-    run_length_decode,
-    run_length_encode,
-    run_programs,
-    shape_of,
-    to_arrays,
-)
+from jaxrl_lm.rollouts import BatchLayout, Episode, Group, Program, RolloutInputs, RolloutLog, Row, Shape, shape_of
 from jaxrl_lm.runtime import Model, Trajectory, TrajectoryGroup, longest_path
 from jaxrl_lm.training._binding import POLICY, Arrays
 from jaxrl_lm.training._checks import made_by_trainer
@@ -64,7 +44,7 @@ class StreamBatch:
     def of(cls, groups: Sequence[Group], arrays: Arrays) -> "StreamBatch":
         rows = [group[0].row.number if group[0].row else 0 for group in groups]
         origins = {x._origin for group in groups for x in group if x._length and not x._is_auxiliary}
-        return cls(list(groups), list(map(as_trajectories, groups)), arrays, rows, origins)
+        return cls(list(groups), list(map(rollouts.as_trajectories, groups)), arrays, rows, origins)
 
     def is_sampled_by(self, role: str, temperature: float, step: int) -> bool:
         """Whether all episodes but the auxiliary ones are plain samples of that role."""
@@ -100,9 +80,9 @@ class Rollouts:
         tokenizer, own = models[POLICY].tokenizer, spec.roles_with_own_tokenizer(models)
         self._models = {x: m if x in own else dataclasses.replace(m, tokenizer=tokenizer) for x, m in models.items()}
         self._role_tokenizers = {role: model.tokenizer for role, model in models.items()}
-        self.tokenizers = make_role_tokenizers(self._models, spec.stop_ids)
+        self.tokenizers = rollouts.make_role_tokenizers(self._models, spec.stop_ids)
         self.rows = RowBuilder(config, data, self.tokenizers[POLICY], spec.takes_scores_from_data)
-        self.settings = RolloutSettings(
+        self.settings = rollouts.RolloutSettings(
             max_length=spec.max_length,
             sequences=spec.sequences,
             slots=config.rollout.slots,
@@ -114,7 +94,7 @@ class Rollouts:
             max_calls=config.rollout.max_calls,
         )
         role = POLICY if config.source == "data" else config.source
-        self._defaults = SampleDefaults(role, config.group_size, config.temperature, config.max_new_tokens)
+        self._defaults = rollouts.SampleDefaults(role, config.group_size, config.temperature, config.max_new_tokens)
 
     def create_train_batch(self, state: "TrainState", key: jax.Array) -> TrainBatch:
         """Runs the training program on the next rows. `state` stays as it is.
@@ -132,7 +112,7 @@ class Rollouts:
 
         rows = next_rows(self._data.order.count(state.position))
         inputs = dataclasses.replace(self._inputs(state, key), next_rows=next_rows)  # For programs that drop groups.
-        outputs = run_programs(self.spec.training, rows, self.settings, inputs, keep_results_local=True)
+        outputs = rollouts.run_programs(self.spec.training, rows, self.settings, inputs, keep_results_local=True)
         streams = self._pad_on_hosts([group for groups in outputs.results for group in groups])
         return TrainBatch(streams, examples, state.position + len(examples), outputs.state, outputs.log.summary())
 
@@ -198,7 +178,7 @@ class Rollouts:
         for first in range(0, len(rows), size):
             check_stop()
             batch = rows[first : first + size]
-            outputs = run_programs(program, batch, self.settings, dataclasses.replace(inputs, first=first))
+            outputs = rollouts.run_programs(program, batch, self.settings, dataclasses.replace(inputs, first=first))
             groups += [group for own in outputs.results for group in own]
             log.include(outputs.log.means, outputs.log.sums)
         return groups, log
@@ -226,13 +206,13 @@ class Rollouts:
         return batches
 
     def pad(self, groups: Sequence[Group], stream: str, shape: Shape) -> StreamBatch:
-        """Pads groups that this host holds to `shape`."""
+        """Pads groups to `shape`, without the other hosts."""
         groups = self._with_steps(groups, stream)
         return self._batch(groups, BatchLayout.of(groups)._replace(shape=shape))
 
     def _batch(self, groups: Sequence[Group], layout: BatchLayout) -> StreamBatch:
         """Turns episodes into arrays. This is the one place where training does so."""
-        filler, found = self.spec.filler(layout.shape), pad_to_layout(groups, layout)
+        filler, found = self.spec.filler(layout.shape), rollouts.pad_to_layout(groups, layout)
         if self.spec.user:
             # Judges' arrays count only where they were asked for. A reward is left out if some episode has none.
             found = {name: x for name, x in found.items() if name in filler or name not in ("answer", "preference")}
@@ -255,7 +235,7 @@ class Rollouts:
                 own = group.replace(x for x in group if (x.stream or "") == name)
                 if self.spec.user:
                     self._check_group(own, name)
-                streams[name].append(best_first(own))
+                streams[name].append(rollouts.best_first(own))
         return streams
 
     def _check_group(self, group: Group, stream: str) -> None:
@@ -274,7 +254,7 @@ class Rollouts:
                 f"an episode for the role {role} that is in the tokens of another tokenizer. Train on its text, with "
                 "lm.episode, or send it to a stream of its own role."
             )
-        if (longest := longest_path([as_trajectories(group)])) > config.max_length:
+        if (longest := longest_path([rollouts.as_trajectories(group)])) > config.max_length:
             raise error(f"an episode of {longest} tokens with its context. Raise max_length={config.max_length}.")
         if (actions := shape_of([group])[2]) > (config.rollout.max_actions or actions):
             raise error(f"an episode of {actions} actions. Raise rollout.max_actions={config.rollout.max_actions}.")
@@ -282,7 +262,7 @@ class Rollouts:
         if "reward" in needed and any(x.reward is None for x in group if x._length):
             how = "Score it with lm.score, or" if self.spec.graders[0] else f"{HOW_TO_REWARD} and use lm.score. Or"
             raise error(f"an episode without a reward, but its method takes one. {how} set one with x.replace.")
-        if "preference" in needed and not is_fully_compared(group):
+        if "preference" in needed and not rollouts.is_fully_compared(group):
             raise error("a group whose episodes a pairwise judge has not all compared. Score it in one call.")
         if row is None and (columns := sorted(x for x in needed if x == "prompt_id" or x.startswith("data_"))):
             raise error(f"an episode without a row, but its method takes {columns[0]}. Give lm.sample a row=.")
@@ -317,7 +297,7 @@ def _number_steps(episode: Episode, tokenizer: Tokenizer, separator: str) -> Epi
     """Sets `turn` to each action's step. A step ends with its message, or with the token that completes `separator`."""
     if not episode._length:
         return episode
-    turns = to_arrays([[episode]])["turn"][0, 0].tolist()
+    turns = rollouts.to_arrays([[episode]])["turn"][0, 0].tolist()
     steps, text = [0], ""
     for t, piece in enumerate(tokenizer.pieces(episode.token_ids)[:-1]):
         text += piece
@@ -386,7 +366,7 @@ def _encode_groups(groups: Sequence[TrajectoryGroup]) -> list[Any]:
         [len(x.tokens) for x in episodes],
         has_turns,
         np.concatenate([empty, *(x.tokens for x in multi_turn)], dtype=np.int32).tobytes(),
-        run_length_encode(np.concatenate([empty, *(x.turns for x in multi_turn)], dtype=np.int32)),
+        rollouts.run_length_encode(np.concatenate([empty, *(x.turns for x in multi_turn)], dtype=np.int32)),
         {i: fields for i, fields in rare.items() if fields[0] or len(fields[1]) or fields[2]},
     ]
 
@@ -401,7 +381,7 @@ def _decode_groups(
     rare_fields: dict[int, tuple[Any, ...]],
 ) -> list[TrajectoryGroup]:
     """Undoes `_encode_groups`, given the groups' arrays. Nothing is copied."""
-    tokens, turns = np.frombuffer(token_bytes, np.int32), run_length_decode(turn_runs)
+    tokens, turns = np.frombuffer(token_bytes, np.int32), rollouts.run_length_decode(turn_runs)
     one_turn = np.zeros(arrays["action"].shape[2], np.int32)
     terminated = arrays["terminated"].tolist()
     groups, i, start = [], 0, 0
