@@ -7,27 +7,7 @@ default is filled only if the method computes that array anyway, so that a metri
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm.mdp import (
-    OWN,
-    Comparison,
-    at_last_action,
-    deviations,
-    ends_turn,
-    episode_mean,
-    episode_sum,
-    group_mean,
-    implicit_return,
-    implicit_reward,
-    importance_ratio,
-    is_clipped,
-    masked_mean,
-    masked_sum,
-    mean_where,
-    of_kind,
-    real_pairs,
-    safe_scale,
-    token_mean,
-)
+from jaxrl_lm import mdp
 from jaxrl_lm.signatures import assert_shapes, check_shapes
 
 __all__ = [
@@ -69,12 +49,12 @@ def episodes(
     """
     reward = reward if raw_reward is None else raw_reward
     assert_shapes(mask, terminated=terminated, logp=logp, reward=reward, kind=kind)
-    mask = of_kind(mask, kind)
-    result = {"length": episode_mean(mask.sum(-1), mask), "cut_off": episode_mean(~terminated, mask)}
+    mask = mdp.of_kind(mask, kind)
+    result = {"length": mdp.episode_mean(mask.sum(-1), mask), "cut_off": mdp.episode_mean(~terminated, mask)}
     if logp is not None:
-        result["logp_per_token"] = token_mean(logp, mask)
+        result["logp_per_token"] = mdp.token_mean(logp, mask)
     if reward is not None:
-        result["reward"] = episode_sum(reward, mask)
+        result["reward"] = mdp.episode_sum(reward, mask)
     return result
 
 
@@ -100,10 +80,10 @@ def on_policy(
       episodes of `sum_t (log pi - log ref)`, an unbiased estimate of `KL(pi || ref)` over whole sequences, in nats.
     """
     logp = logp if old_logp is None else old_logp
-    mask = of_kind(mask, kind)
-    result = {"sampler_gap": token_mean(jnp.abs(logp - sampler_logp), mask)}
+    mask = mdp.of_kind(mask, kind)
+    result = {"sampler_gap": mdp.token_mean(jnp.abs(logp - sampler_logp), mask)}
     if ref_logp is not None:
-        result["kl"] = episode_sum(logp - ref_logp, mask)
+        result["kl"] = mdp.episode_sum(logp - ref_logp, mask)
     return result
 
 
@@ -172,7 +152,7 @@ def lags(lag: jax.Array, mask: jax.Array) -> dict[str, jax.Array]:
     Returns:
       The mean over actions as `lag`, and the maximum as `max_lag`.
     """
-    return {"lag": token_mean(lag, mask), "max_lag": jnp.where(mask, lag, 0).max()}
+    return {"lag": mdp.token_mean(lag, mask), "max_lag": jnp.where(mask, lag, 0).max()}
 
 
 def policy_gradient(
@@ -185,7 +165,7 @@ def policy_gradient(
     *,
     clip_low: float | None = None,
     clip_high: float | None = None,
-    ratio: Comparison = importance_ratio,
+    ratio: mdp.Comparison = mdp.importance_ratio,
 ) -> dict[str, jax.Array]:
     """Measures the entropy, and how often a surrogate clips.
 
@@ -201,11 +181,12 @@ def policy_gradient(
       is beyond the clip on the side that their advantage favours.
     """
     assert_shapes(mask, logp=logp, entropy=entropy, old_logp=old_logp, kind=kind)
-    mask = of_kind(mask, kind)
-    result = {"entropy": token_mean(entropy, mask)}
+    mask = mdp.of_kind(mask, kind)
+    result = {"entropy": mdp.token_mean(entropy, mask)}
     if old_logp is not None and clip_low is not None and clip_high is not None:
         assert_shapes(mask, advantage=advantage)  # Without a clip, a user's loss may take it in any shape.
-        result["clip_share"] = token_mean(is_clipped(ratio(logp, old_logp, mask), advantage, clip_low, clip_high), mask)
+        is_clipped = mdp.is_clipped(ratio(logp, old_logp, mask), advantage, clip_low, clip_high)
+        result["clip_share"] = mdp.token_mean(is_clipped, mask)
     return result
 
 
@@ -222,13 +203,13 @@ def groups(
     """
     reward = reward if raw_reward is None else raw_reward
     assert_shapes(mask, reward=reward, kind=kind)
-    mask = of_kind(mask, kind)
+    mask = mdp.of_kind(mask, kind)
     real = jnp.any(mask, -1)
-    total = masked_sum(reward, mask)
-    scale = safe_scale(total, real, -1)
-    _, variance = deviations(total / scale, real, -1)
+    total = mdp.masked_sum(reward, mask)
+    scale = mdp.safe_scale(total, real, -1)
+    _, variance = mdp.deviations(total / scale, real, -1)
     std = (jnp.sqrt(variance) * scale)[:, 0]
-    return {"reward_std": group_mean(std, mask), "no_variance": group_mean(std == 0, mask)}
+    return {"reward_std": mdp.group_mean(std, mask), "no_variance": mdp.group_mean(std == 0, mask)}
 
 
 @check_shapes
@@ -242,9 +223,9 @@ def critic(baseline: jax.Array, returns: jax.Array, mask: jax.Array) -> dict[str
       The mean `value`, and `explained_variance`, which is `1 - var(returns - baseline) / var(returns)`, or 0 if the
       returns are all equal.
     """
-    scale = safe_scale(returns, mask)
-    left, total = (deviations(x / scale, mask)[1].sum() for x in (returns - baseline, returns))
-    return {"value": token_mean(baseline, mask), "explained_variance": jnp.where(total > 0, 1 - left / total, 0)}
+    scale = mdp.safe_scale(returns, mask)
+    left, total = (mdp.deviations(x / scale, mask)[1].sum() for x in (returns - baseline, returns))
+    return {"value": mdp.token_mean(baseline, mask), "explained_variance": jnp.where(total > 0, 1 - left / total, 0)}
 
 
 def _is_positive(x: jax.Array) -> jax.Array:
@@ -276,22 +257,22 @@ def pairs(
       `chosen_logp` and `rejected_logp`, as the margin can rise while both fall. With a reference also `chosen_reward`,
       `rejected_reward`, their `margin`, and `accuracy`, the share of positive margins with a zero counted as half.
     """
-    real, rows = real_pairs(mask), jnp.arange(len(mask))
-    wins = mean_where(preference, real, -1)
+    real, rows = mdp.real_pairs(mask), jnp.arange(len(mask))
+    wins = mdp.mean_where(preference, real, -1)
     best, worst = (jnp.argmax(jnp.where(real.any(-1), x, -jnp.inf), -1) for x in (wins, -wins))
     compared = real.any((1, 2))
     counted = compared & (best != worst)
 
-    total = masked_sum(logp, mask)
+    total = mdp.masked_sum(logp, mask)
     values = {"chosen_logp": total[rows, best], "rejected_logp": total[rows, worst]}
     if ref_logp is not None:
-        reduce = masked_mean if length_normalize else masked_sum
-        returns = reduce(implicit_reward(logp, ref_logp, mask, beta=beta), mask)
+        reduce = mdp.masked_mean if length_normalize else mdp.masked_sum
+        returns = reduce(mdp.implicit_reward(logp, ref_logp, mask, beta=beta), mask)
         chosen, rejected = returns[rows, best], returns[rows, worst]
         values |= {"chosen_reward": chosen, "rejected_reward": rejected, "margin": chosen - rejected}
         values["accuracy"] = _is_positive(chosen - rejected)
-    means = {name: jnp.where(counted.any(), mean_where(x, counted), jnp.nan) for name, x in values.items()}
-    return means | {"tied": mean_where(~counted, compared)}
+    means = {name: jnp.where(counted.any(), mdp.mean_where(x, counted), jnp.nan) for name, x in values.items()}
+    return means | {"tied": mdp.mean_where(~counted, compared)}
 
 
 @check_shapes
@@ -316,15 +297,15 @@ def labels(
     Returns:
       Its means `desirable_reward`, `undesirable_reward` and, with `kind`, `auxiliary_reward`. A mean over nothing is 0.
     """
-    returns = implicit_return(logp, ref_logp, mask, beta=beta)
+    returns = mdp.implicit_return(logp, ref_logp, mask, beta=beta)
     real = jnp.any(mask, -1)
     label = jnp.ones((len(mask), 1)) if data_label is None else data_label.reshape(len(mask), -1)
     good = jnp.pad(label > 0, [(0, 0), (0, real.shape[1] - label.shape[1])])
-    own = real if kind is None else real & (kind == OWN)
+    own = real if kind is None else real & (kind == mdp.OWN)
     sets = {"desirable": own & good, "undesirable": own & ~good}
     if kind is not None:
         sets["auxiliary"] = real & ~own
-    return {f"{name}_reward": mean_where(returns, where) for name, where in sets.items()}
+    return {f"{name}_reward": mdp.mean_where(returns, where) for name, where in sets.items()}
 
 
 @check_shapes
@@ -337,11 +318,11 @@ def reward_model(value_after: jax.Array, mask: jax.Array) -> dict[str, jax.Array
     Returns:
       The mean `chosen_reward` and `rejected_reward`, their `margin`, and `accuracy`, with a tie as half right.
     """
-    chosen, rejected = at_last_action(value_after, mask)[:, :2].T
+    chosen, rejected = mdp.at_last_action(value_after, mask)[:, :2].T
     real = jnp.any(mask[:, :2], -1).all(-1)
     values = {"chosen_reward": chosen, "rejected_reward": rejected, "margin": chosen - rejected}
     values["accuracy"] = _is_positive(chosen - rejected)
-    return {name: mean_where(x, real) for name, x in values.items()}
+    return {name: mdp.mean_where(x, real) for name, x in values.items()}
 
 
 @check_shapes
@@ -357,7 +338,7 @@ def preference_model(logp: jax.Array, mask: jax.Array) -> dict[str, jax.Array]:
     lead = logp[:, 0, :2] - logp[:, 1, :2]
     real = jnp.all(mask[:, :, :2], (1, 2))
     values = {"accuracy": _is_positive(lead.sum(-1)), "consistency": _is_positive(lead.prod(-1))}
-    return {name: mean_where(x, real) for name, x in values.items()}
+    return {name: mdp.mean_where(x, real) for name, x in values.items()}
 
 
 @check_shapes
@@ -373,4 +354,4 @@ def process_reward_model(
       The `accuracy` over all steps, and `right_steps`, the share that is labelled right.
     """
     values = {"accuracy": _is_positive(value_after * (reward - 0.5)), "right_steps": reward}
-    return {name: mean_where(x, ends_turn(turn, mask)) for name, x in values.items()}
+    return {name: mdp.mean_where(x, mdp.ends_turn(turn, mask)) for name, x in values.items()}

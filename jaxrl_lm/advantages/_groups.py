@@ -7,24 +7,7 @@ its advantage, so a weight on an action's advantage is a weight on its loss.
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm.mdp import (
-    REPLAYED,
-    Comparison,
-    centered,
-    deviations,
-    divide_by_std,
-    importance_ratio,
-    masked_mean,
-    masked_sum,
-    mean_where,
-    of_kind,
-    pairwise_gaps,
-    safe_scale,
-    share_of,
-    standardized,
-    to_actions,
-    token_mean,
-)
+from jaxrl_lm import mdp
 from jaxrl_lm.signatures import check_range, check_shapes
 
 
@@ -32,7 +15,7 @@ def _totals(reward: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each episode's total reward, and whether it is real."""
     if mask.shape[1] < 2:
         raise ValueError("a group of one has nothing to compare with: set group_size to 2 or more")
-    return masked_sum(reward, mask), jnp.any(mask, -1)
+    return mdp.masked_sum(reward, mask), jnp.any(mask, -1)
 
 
 @check_shapes
@@ -51,7 +34,7 @@ def grpo(reward: jax.Array, mask: jax.Array, *, eps: float = 1e-6) -> jax.Array:
     """
     check_range(0, eps=eps)
     total, real = _totals(reward, mask)
-    return to_actions(standardized(total, real, -1, eps=eps), mask)
+    return mdp.to_actions(mdp.standardized(total, real, -1, eps=eps), mask)
 
 
 @check_shapes
@@ -65,7 +48,7 @@ def dr_grpo(reward: jax.Array, mask: jax.Array) -> jax.Array:
       `[B, G, T]`, `R - mean R` within each group.
     """
     total, _ = _totals(reward, mask)
-    return to_actions(centered(total, mask), mask)
+    return mdp.to_actions(mdp.centered(total, mask), mask)
 
 
 @check_shapes
@@ -95,9 +78,9 @@ def lite_ppo(reward: jax.Array, mask: jax.Array, *, eps: float = 1e-6) -> jax.Ar
     """
     check_range(0, eps=eps)
     total, real = _totals(reward, mask)
-    scale = safe_scale(total, real)
-    _, variance = deviations(total / scale, real)
-    return to_actions(divide_by_std(centered(total / scale, mask), variance, eps / scale), mask)
+    scale = mdp.safe_scale(total, real)
+    _, variance = mdp.deviations(total / scale, real)
+    return mdp.to_actions(mdp.divide_by_std(mdp.centered(total / scale, mask), variance, eps / scale), mask)
 
 
 @check_shapes
@@ -112,7 +95,7 @@ def repo(reward: jax.Array, mask: jax.Array, kind: jax.Array, *, eps: float = 1e
       `[B, G, T]`, `(R - mean R) / (std R + eps)` among a group's fresh episodes, and separately among its replayed
       ones.
     """
-    return grpo(reward, of_kind(mask, kind), eps=eps) + grpo(reward, of_kind(mask, kind, REPLAYED), eps=eps)
+    return grpo(reward, mdp.of_kind(mask, kind), eps=eps) + grpo(reward, mdp.of_kind(mask, kind, mdp.REPLAYED), eps=eps)
 
 
 @check_shapes
@@ -141,20 +124,20 @@ def qae(
     check_range(0, 1, quantile=quantile, ddof=ddof)
     check_range(0, eps=eps)
     total, real = _totals(reward, mask)
-    scale = safe_scale(total, real, -1)
+    scale = mdp.safe_scale(total, real, -1)
     total = total / scale
     size = real.sum(-1, keepdims=True)
     ordered = jnp.sort(jnp.where(real, total, jnp.inf))
     if interpolate:
         last = jnp.maximum(size - 1, 0)
-        below, above = share_of(quantile, last), share_of(quantile, last, round_up=True)
+        below, above = mdp.share_of(quantile, last), mdp.share_of(quantile, last, round_up=True)
         low, high = jnp.take_along_axis(ordered, below, -1), jnp.take_along_axis(ordered, above, -1)
         baseline = low + (quantile * last - below) * (high - low)
     else:
-        index = jnp.maximum(share_of(quantile, size, round_up=True) - 1, 0)
+        index = jnp.maximum(mdp.share_of(quantile, size, round_up=True) - 1, 0)
         baseline = jnp.take_along_axis(ordered, index, -1)
-    _, variance = deviations(total, real, -1, ddof=ddof)
-    return to_actions(divide_by_std(total - baseline, variance, eps / scale), mask)
+    _, variance = mdp.deviations(total, real, -1, ddof=ddof)
+    return mdp.to_actions(mdp.divide_by_std(total - baseline, variance, eps / scale), mask)
 
 
 def _between_halves(
@@ -167,9 +150,10 @@ def _between_halves(
     order = jnp.lexsort((jax.random.uniform(key, total.shape), condition, ~real))
     high = jnp.argsort(order) >= real.sum(-1, keepdims=True) // 2
     same_half = high[:, :, None] == high[:, None, :]
-    between = mean_where(pairwise_gaps(jnp.where(high, alpha * total, total)), ~same_half & real[:, None, :], -1)
-    within = mean_where(pairwise_gaps(total), same_half & real[:, None, :], -1)
-    return to_actions(mu * between + (1 - mu) * within, mask)
+    discounted = jnp.where(high, alpha * total, total)
+    between = mdp.mean_where(mdp.pairwise_gaps(discounted), ~same_half & real[:, None, :], -1)
+    within = mdp.mean_where(mdp.pairwise_gaps(total), same_half & real[:, None, :], -1)
+    return mdp.to_actions(mu * between + (1 - mu) * within, mask)
 
 
 @check_shapes
@@ -185,7 +169,7 @@ def canon(reward: jax.Array, entropy: jax.Array, mask: jax.Array, key: jax.Array
     Returns:
       `[B, G, T]`, `R - mu mean(R of the other half) - (1 - mu) mean(R of the episode's own half)`.
     """
-    return _between_halves(masked_mean(entropy, mask), reward, mask, key, mu, 1.0)
+    return _between_halves(mdp.masked_mean(entropy, mask), reward, mask, key, mu, 1.0)
 
 
 @check_shapes
@@ -218,7 +202,7 @@ def seed_grpo(reward: jax.Array, answer: jax.Array, mask: jax.Array, *, alpha: f
     """
     check_range(0, 1, alpha=alpha)
     real = jnp.any(mask, -1)
-    agreeing = jnp.maximum(((pairwise_gaps(answer) == 0) & (real & (answer >= 0))[:, None, :]).sum(-1), 1)
+    agreeing = jnp.maximum(((mdp.pairwise_gaps(answer) == 0) & (real & (answer >= 0))[:, None, :]).sum(-1), 1)
     size = jnp.maximum(real.sum(-1), 2)
     weight = real / agreeing  # The weights of an answer's episodes add up to 1.
     semantic_entropy = (weight * jnp.log(size[:, None] / agreeing)).sum(-1) / jnp.maximum(weight.sum(-1), 1)
@@ -237,8 +221,8 @@ def whiten(advantage: jax.Array, mask: jax.Array, *, eps: float = 1e-8) -> jax.A
       `[B, G, T]`, `(A - mean A) / sqrt(var A + eps)`.
     """
     check_range(0, eps=eps)
-    scale = safe_scale(advantage, mask)
-    deviation, variance = deviations(advantage / scale, mask)
+    scale = mdp.safe_scale(advantage, mask)
+    deviation, variance = mdp.deviations(advantage / scale, mask)
     return deviation / jnp.where(variance == 0, 1, jnp.hypot(jnp.sqrt(variance), eps**0.5 / scale))
 
 
@@ -263,7 +247,7 @@ def whiten_uncertain(
 
 def _reweighted(advantage: jax.Array, weight: jax.Array, mask: jax.Array, normalize: bool) -> jax.Array:
     """`advantage * weight`. With `normalize`, the weights are first divided by their mean over actions."""
-    mean = token_mean(weight, mask) if normalize else 1
+    mean = mdp.token_mean(weight, mask) if normalize else 1
     return jnp.where(mask, advantage * weight / jnp.where(mean == 0, 1, mean), 0)
 
 
@@ -286,7 +270,7 @@ def high_entropy(
     # An action is at or above the interpolated quantile exactly if it is at or above the next entry in sorted order.
     ordered = jnp.sort(jnp.where(mask, entropy, jnp.inf).ravel())
     last = jnp.maximum(mask.sum() - 1, 0)
-    threshold = ordered[last - share_of(share, last)]
+    threshold = ordered[last - mdp.share_of(share, last)]
     return _reweighted(advantage, (entropy >= threshold).astype(advantage.dtype), mask, normalize)
 
 
@@ -298,7 +282,7 @@ def sampler_correction(
     mask: jax.Array,
     *,
     cap: float = 2.0,
-    ratio: Comparison = importance_ratio,
+    ratio: mdp.Comparison = mdp.importance_ratio,
     normalize: bool = False,
 ) -> jax.Array:
     """Truncated importance sampling (Yao et al., 2025), for a sampler whose probabilities differ from the trainer's.
@@ -326,7 +310,7 @@ def sampler_mask(
     *,
     low: float = 0.5,
     high: float = 5.0,
-    ratio: Comparison = importance_ratio,
+    ratio: mdp.Comparison = mdp.importance_ratio,
     normalize: bool = False,
 ) -> jax.Array:
     """The mask of IcePop (Ling Team, 2025, arXiv:2510.18855), which drops actions where trainer and sampler disagree.
@@ -380,6 +364,6 @@ def entropy_weight(
     """
     check_range(0, rate=rate, weight_low=weight_low)
     weight = jnp.where(state < 0, start, state)
-    entropy = token_mean(clamped_entropy, mask)
+    entropy = mdp.token_mean(clamped_entropy, mask)
     moved = weight + rate * (jnp.clip(entropy, entropy_low, entropy_high) - entropy)
     return weight, jnp.where((step >= warmup) & mask.any(), jnp.clip(moved, weight_low, weight_high), weight)

@@ -8,23 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxrl_lm.mdp import (
-    GREEDY,
-    at_last_action,
-    centered,
-    discounted_returns,
-    ends_turn,
-    episode_mean,
-    lambda_returns,
-    masked_sum,
-    mean_where,
-    next_value,
-    of_kind,
-    safe_scale,
-    to_actions,
-    token_mean,
-    turn_sum,
-)
+from jaxrl_lm import mdp
 from jaxrl_lm.signatures import check_range, check_shapes
 
 
@@ -41,7 +25,7 @@ def reinforce(reward: jax.Array, mask: jax.Array, *, gamma: float = 1.0, baselin
       `[B, G, T]`, `sum_{k>=t} gamma^(k-t) r_k - baseline`.
     """
     check_range(0, 1, gamma=gamma)
-    return jnp.where(mask, discounted_returns(reward, mask, gamma=gamma) - baseline, 0)
+    return jnp.where(mask, mdp.discounted_returns(reward, mask, gamma=gamma) - baseline, 0)
 
 
 @check_shapes
@@ -59,8 +43,8 @@ def remax(reward: jax.Array, raw_reward: jax.Array, mask: jax.Array, kind: jax.A
     Returns:
       `[B, G, T]`, `sum_{k>=t} r_k - the greedy episode's raw R`, and 0 on the greedy episode.
     """
-    greedy = mean_where(raw_reward.sum(-1), kind == GREEDY, -1)
-    return jnp.where(of_kind(mask, kind), discounted_returns(reward, mask) - greedy[:, None, None], 0)
+    greedy = mdp.mean_where(raw_reward.sum(-1), kind == mdp.GREEDY, -1)
+    return jnp.where(mdp.of_kind(mask, kind), mdp.discounted_returns(reward, mask) - greedy[:, None, None], 0)
 
 
 @check_shapes
@@ -73,7 +57,7 @@ def own_episodes(mask: jax.Array, kind: jax.Array) -> jax.Array:
     Returns:
       `[B, G, T]`, `mask & (kind == 0)`.
     """
-    return of_kind(mask, kind)
+    return mdp.of_kind(mask, kind)
 
 
 @check_shapes
@@ -87,7 +71,7 @@ def topr(reward: jax.Array, mask: jax.Array, *, threshold: float = 0.5) -> jax.A
     Returns:
       `[B, G, T]`, 1 on an episode with `R > threshold`, and -1 on any other.
     """
-    return to_actions(jnp.where(masked_sum(reward, mask) > threshold, 1.0, -1.0), mask)
+    return mdp.to_actions(jnp.where(mdp.masked_sum(reward, mask) > threshold, 1.0, -1.0), mask)
 
 
 @check_shapes
@@ -117,7 +101,7 @@ def lambda_return(
     if bootstrap and terminated is None:
         raise ValueError("bootstrap needs terminated and bootstrap_value")
     ending = (terminated, bootstrap_value) if bootstrap else ()
-    return lambda_returns(reward, value, mask, *ending, gamma=gamma, lam=lam)
+    return mdp.lambda_returns(reward, value, mask, *ending, gamma=gamma, lam=lam)
 
 
 @check_shapes
@@ -191,7 +175,7 @@ def vapo(reward: jax.Array, value: jax.Array, mask: jax.Array, *, gamma: float =
     """
     check_range(0, alpha=alpha)
     lam = 1 - 1 / jnp.maximum(alpha * mask.sum(-1), 1)
-    return gae(reward, value, mask, gamma=gamma, lam=to_actions(lam, mask))
+    return gae(reward, value, mask, gamma=gamma, lam=mdp.to_actions(lam, mask))
 
 
 @check_shapes
@@ -205,12 +189,12 @@ def a_lol(reward: jax.Array, value: jax.Array, mask: jax.Array, *, prioritize: b
     Returns:
       `[B, G, T]`, `A = max(0, R - V(s_1))`, times that weight.
     """
-    gain = jnp.maximum(masked_sum(reward, mask) - value[..., 0], 0)
+    gain = jnp.maximum(mdp.masked_sum(reward, mask) - value[..., 0], 0)
     if not prioritize:
-        return to_actions(gain, mask)
-    size = gain / safe_scale(gain, jnp.any(mask, -1))
-    mean = episode_mean(size, mask)
-    return to_actions(gain * (size / jnp.where(mean == 0, 1, mean)), mask)
+        return mdp.to_actions(gain, mask)
+    size = gain / mdp.safe_scale(gain, jnp.any(mask, -1))
+    mean = mdp.episode_mean(size, mask)
+    return mdp.to_actions(gain * (size / jnp.where(mean == 0, 1, mean)), mask)
 
 
 def optimal_value(ref_rewards: jax.Array, *, beta: float = 0.5) -> jax.Array:
@@ -242,8 +226,8 @@ def success_advantage(value_after: jax.Array, mask: jax.Array) -> jax.Array:
       `[B, G, T]`, `p - mean p` within each group, where p is the sigmoid of the value after the last action.
     """
     chex.assert_axis_dimension_gteq(mask, 1, 2)
-    success = jax.nn.sigmoid(at_last_action(value_after, mask))
-    return to_actions(centered(success, mask), mask)
+    success = jax.nn.sigmoid(mdp.at_last_action(value_after, mask))
+    return mdp.to_actions(mdp.centered(success, mask), mask)
 
 
 @check_shapes
@@ -262,7 +246,7 @@ def segment_advantage(segment_value: jax.Array, raw_reward: jax.Array, mask: jax
     number = jnp.cumsum(starts, -1)  # Of each action's segment, from 1.
     values = jnp.take_along_axis(jnp.where(starts, segment_value, 0), jnp.argsort(~starts, -1, stable=True), -1)
     start, end = (jnp.take_along_axis(values, x, -1, mode="clip") for x in (number - 1, number))
-    end = jnp.where(number == number[..., -1:], masked_sum(raw_reward, mask)[..., None], end)
+    end = jnp.where(number == number[..., -1:], mdp.masked_sum(raw_reward, mask)[..., None], end)
     return jnp.where(mask & (number > 0), end - start, 0)
 
 
@@ -296,7 +280,7 @@ def turn_lambda_return(
     [[[3.0, 3.0, 4.0, 4.0]]]
     """
     check_range(0, 1, gamma=gamma)
-    discount = jnp.where(ends_turn(turn, mask), gamma, 1.0)
+    discount = jnp.where(mdp.ends_turn(turn, mask), gamma, 1.0)
     return lambda_return(reward, value, mask, terminated, bootstrap_value, gamma=discount, lam=lam, bootstrap=bootstrap)
 
 
@@ -324,12 +308,12 @@ def empg(
       `[B, G, T]`, `A exp(-k n_j) / mean exp(-k n) + zeta exp(-next_k n_{j+1})`, less its mean over the batch's turns.
     """
     check_range(0, k=k, next_k=next_k, zeta=zeta)
-    ends = ends_turn(turn, mask)
-    lengths = jnp.maximum(turn_sum(jnp.ones(mask.shape), turn, mask), 1)
-    mean = turn_sum(entropy, turn, mask) / lengths
+    ends = mdp.ends_turn(turn, mask)
+    lengths = jnp.maximum(mdp.turn_sum(jnp.ones(mask.shape), turn, mask), 1)
+    mean = mdp.turn_sum(entropy, turn, mask) / lengths
     above = jnp.where(mask, mean - mean.min(where=ends, initial=jnp.inf), 0)
     scaled = above / (above.max() + 1e-8)
     confidence = jnp.exp(-k * scaled)
-    bonus = turn_sum(jnp.where(ends, next_value(jnp.exp(-next_k * scaled), mask), 0), turn, mask)
-    shaped = jnp.where(mask, advantage * confidence / token_mean(confidence, ends) + zeta * bonus, 0)
-    return jnp.where(mask, shaped - token_mean(turn_sum(shaped, turn, mask) / lengths, ends), 0)
+    bonus = mdp.turn_sum(jnp.where(ends, mdp.next_value(jnp.exp(-next_k * scaled), mask), 0), turn, mask)
+    shaped = jnp.where(mask, advantage * confidence / mdp.token_mean(confidence, ends) + zeta * bonus, 0)
+    return jnp.where(mask, shaped - mdp.token_mean(mdp.turn_sum(shaped, turn, mask) / lengths, ends), 0)

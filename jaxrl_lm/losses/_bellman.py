@@ -9,31 +9,13 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from jaxrl_lm.mdp import (
-    centered,
-    discounted_returns,
-    ends_turn,
-    episode_mean,
-    episode_sum,
-    implicit_return,
-    implicit_reward,
-    lambda_returns,
-    length_mean,
-    masked_sum,
-    next_value,
-    pair_mean,
-    pairwise_gaps,
-    soft_q,
-    starts_turn,
-    td_target,
-    token_mean,
-)
+from jaxrl_lm import mdp
 from jaxrl_lm.signatures import check_shapes, off_policy
 
 
 def _soft_return(logp: jax.Array, ref_logp: jax.Array, reward: jax.Array, mask: jax.Array, beta: float) -> jax.Array:
     """`R - beta D` for each episode, as `[B, G]`."""
-    return masked_sum(reward - implicit_reward(logp, ref_logp, mask, beta=beta), mask)
+    return mdp.masked_sum(reward - mdp.implicit_reward(logp, ref_logp, mask, beta=beta), mask)
 
 
 def _at_first_action(x: jax.Array, mask: jax.Array) -> jax.Array:
@@ -73,7 +55,7 @@ def dro(
         squares = (stop_gradient(target) - first) ** 2 + (target - stop_gradient(first)) ** 2 / beta
     else:
         squares = (target - first) ** 2
-    return episode_mean(squares, mask) / 2
+    return mdp.episode_mean(squares, mask) / 2
 
 
 @off_policy
@@ -109,7 +91,7 @@ def tbrm(
     """
     offset = first_value_start / beta - first_logit_start
     residual = _at_first_action(log_partition, mask) + offset - _soft_return(logp, ref_logp, reward, mask, beta) / beta
-    return episode_mean(residual**2, mask)
+    return mdp.episode_mean(residual**2, mask)
 
 
 @off_policy
@@ -136,7 +118,7 @@ def a_star_po(
     known = ~jnp.isnan(optimal_value)
     value = stop_gradient(jnp.where(known, optimal_value, 0))
     residual = value[:, None] - _soft_return(logp, ref_logp, reward, mask, beta)
-    return episode_mean(residual**2, mask & known[:, None, None])
+    return mdp.episode_mean(residual**2, mask & known[:, None, None])
 
 
 @off_policy
@@ -153,7 +135,7 @@ def copg(logp: jax.Array, ref_logp: jax.Array, reward: jax.Array, mask: jax.Arra
       `2 beta` times that of the paper's pair form.
     """
     sizes = jnp.any(mask, -1).sum(-1)[:, None, None]
-    return pair_mean(sizes / 2 * pairwise_gaps(_soft_return(logp, ref_logp, reward, mask, beta)) ** 2, mask)
+    return mdp.pair_mean(sizes / 2 * mdp.pairwise_gaps(_soft_return(logp, ref_logp, reward, mask, beta)) ** 2, mask)
 
 
 @off_policy
@@ -180,14 +162,15 @@ def rebel(
       With `e = sum_t (log pi - log old) - eta (R - beta sum_t (log old - log ref))`, the mean of `(e_i - e_j)^2` over a
       group's pairs and then over groups.
     """
-    log_ratio = implicit_return(logp, old_logp, mask)
-    return pair_mean(pairwise_gaps(log_ratio - eta * _soft_return(old_logp, ref_logp, reward, mask, beta)) ** 2, mask)
+    log_ratio = mdp.implicit_return(logp, old_logp, mask)
+    error = log_ratio - eta * _soft_return(old_logp, ref_logp, reward, mask, beta)
+    return mdp.pair_mean(mdp.pairwise_gaps(error) ** 2, mask)
 
 
 def _with_penalty(loss: jax.Array, ref_kl: jax.Array | None, mask: jax.Array, alpha: float) -> jax.Array:
     if ref_kl is None and alpha != 0:
         raise ValueError("alpha weighs ref_kl, which was not given")
-    return loss if ref_kl is None else loss + alpha * length_mean(ref_kl, mask)
+    return loss if ref_kl is None else loss + alpha * mdp.length_mean(ref_kl, mask)
 
 
 @off_policy
@@ -219,10 +202,10 @@ def oreo(
       `e_t^2` with gradient through `V_t` alone, plus `e_t^2` with gradient through `d_t` alone, plus `alpha ref_kl`,
       each averaged within an episode and then over episodes.
     """
-    credit = implicit_reward(logp, ref_logp, mask, beta=beta)
+    credit = mdp.implicit_reward(logp, ref_logp, mask, beta=beta)
     value = jnp.where(mask, value, 0)
-    residual = value - stop_gradient(discounted_returns(reward - credit, mask))
-    loss = length_mean(residual**2 + (stop_gradient(residual - credit) + credit) ** 2, mask)
+    residual = value - stop_gradient(mdp.discounted_returns(reward - credit, mask))
+    loss = mdp.length_mean(residual**2 + (stop_gradient(residual - credit) + credit) ** 2, mask)
     return _with_penalty(loss, ref_kl, mask, alpha)
 
 
@@ -249,12 +232,12 @@ def oreo_step(
     Returns:
       The loss of `oreo` with residuals only at the states that start a step, and `d_t` summed over the step.
     """
-    credit = implicit_reward(logp, ref_logp, mask, beta=beta)
+    credit = mdp.implicit_reward(logp, ref_logp, mask, beta=beta)
     value = jnp.where(mask, value, 0)
-    starts = starts_turn(turn, mask)
-    step_credit = discounted_returns(credit, mask, gamma=~ends_turn(turn, mask))
-    residual = value - stop_gradient(discounted_returns(reward - credit, mask))
-    loss = length_mean(residual**2 + (stop_gradient(residual - step_credit) + step_credit) ** 2, starts)
+    starts = mdp.starts_turn(turn, mask)
+    step_credit = mdp.discounted_returns(credit, mask, gamma=~mdp.ends_turn(turn, mask))
+    residual = value - stop_gradient(mdp.discounted_returns(reward - credit, mask))
+    loss = mdp.length_mean(residual**2 + (stop_gradient(residual - step_credit) + step_credit) ** 2, starts)
     return _with_penalty(loss, ref_kl, mask, alpha)
 
 
@@ -284,13 +267,13 @@ def dqo(
     Returns:
       The mean over episodes of `sg(w) sum_t ((V_t - Y_t)^2 + (beta d_t + sg(V_t) - r_t - Y_{t+1})^2)`.
     """
-    credit = implicit_reward(logp, ref_logp, mask, beta=beta)
+    credit = mdp.implicit_reward(logp, ref_logp, mask, beta=beta)
     value = jnp.where(mask, value, 0)
-    returns = stop_gradient(lambda_returns(reward - credit, value, mask, lam=lam))
-    policy_error = credit + stop_gradient(value) - jnp.where(mask, reward, 0) - next_value(returns, mask)
-    log_weight = masked_sum(logp - (ref_logp if sampler_logp is None else sampler_logp), mask)
+    returns = stop_gradient(mdp.lambda_returns(reward - credit, value, mask, lam=lam))
+    policy_error = credit + stop_gradient(value) - jnp.where(mask, reward, 0) - mdp.next_value(returns, mask)
+    log_weight = mdp.masked_sum(logp - (ref_logp if sampler_logp is None else sampler_logp), mask)
     weight = jnp.clip(jnp.exp(stop_gradient(log_weight)), min_weight, max_weight)
-    return episode_mean(weight * masked_sum((value - returns) ** 2 + policy_error**2, mask), mask)
+    return mdp.episode_mean(weight * mdp.masked_sum((value - returns) ** 2 + policy_error**2, mask), mask)
 
 
 @off_policy
@@ -318,13 +301,13 @@ def shiq(
     Returns:
       The mean over tokens of `(sum_{k>=t} gamma^(k-t) (r_k - beta d_k) - V_t)^2`.
     """
-    returns = discounted_returns(reward - implicit_reward(logp, ref_logp, mask, beta=beta), mask, gamma=gamma)
+    returns = mdp.discounted_returns(reward - mdp.implicit_reward(logp, ref_logp, mask, beta=beta), mask, gamma=gamma)
     value = beta * (log_partition - ref_log_partition) + value_start
-    return token_mean(jnp.where(mask, returns - value, 0) ** 2, mask)
+    return mdp.token_mean(jnp.where(mask, returns - value, 0) ** 2, mask)
 
 
 def _summed_squares(error: jax.Array, mask: jax.Array) -> jax.Array:
-    return episode_sum(jnp.where(mask, error, 0) ** 2, mask)
+    return mdp.episode_sum(jnp.where(mask, error, 0) ** 2, mask)
 
 
 @off_policy
@@ -354,8 +337,8 @@ def soft_q_learning(
       The mean over episodes of `sum_t (z_t[a_t] - r_t / beta - V_{t+1})^2`.
     """
     offset = value_start / beta - logit_start
-    q = soft_q(logp, log_partition + offset, beta=1.0)
-    return _summed_squares(q - td_target(reward / beta, target_log_partition + offset, mask), mask)
+    q = mdp.soft_q(logp, log_partition + offset, beta=1.0)
+    return _summed_squares(q - mdp.td_target(reward / beta, target_log_partition + offset, mask), mask)
 
 
 @off_policy
@@ -382,8 +365,8 @@ def path_consistency(
       `sum_t (e_t^2 + (sum_{k>=t} e_k)^2) / 2`.
     """
     value = stop_gradient(target_log_partition + (value_start / beta - logit_start))
-    error = logp + value - td_target(reward / beta, value, mask)
-    return (_summed_squares(error, mask) + _summed_squares(discounted_returns(error, mask), mask)) / 2
+    error = logp + value - mdp.td_target(reward / beta, value, mask)
+    return (_summed_squares(error, mask) + _summed_squares(mdp.discounted_returns(error, mask), mask)) / 2
 
 
 @off_policy
@@ -413,6 +396,6 @@ def rover(
     """
     if mask.shape[1] < 2:
         raise ValueError("rover compares the episodes of a group, so it needs at least 2")
-    advantage = centered(masked_sum(reward, mask), mask)[..., None]
-    target = stop_gradient(advantage + next_weight * next_value(rho * (mean_logp - old_mean_logp), mask))
-    return token_mean(jnp.where(mask, rho * (logp - old_logp) - target, 0) ** 2, mask)
+    advantage = mdp.centered(mdp.masked_sum(reward, mask), mask)[..., None]
+    target = stop_gradient(advantage + next_weight * mdp.next_value(rho * (mean_logp - old_mean_logp), mask))
+    return mdp.token_mean(jnp.where(mask, rho * (logp - old_logp) - target, 0) ** 2, mask)

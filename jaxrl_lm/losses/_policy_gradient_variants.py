@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
+from jaxrl_lm import mdp
 from jaxrl_lm.losses._policy_gradients import (
     clamped_entropy_bonus,
     clipped_terms,
@@ -14,28 +15,6 @@ from jaxrl_lm.losses._policy_gradients import (
     ppo,
     reinforce,
     success_sft,
-)
-from jaxrl_lm.mdp import (
-    REPLAYED,
-    Aggregate,
-    budget_mean,
-    deviations,
-    ends_turn,
-    implicit_reward,
-    importance_ratio,
-    is_clipped,
-    kl_k1,
-    length_mean,
-    length_ratio,
-    masked_sum,
-    next_value,
-    of_kind,
-    pair_mean,
-    pairwise_gaps,
-    share_of,
-    starts_turn,
-    token_mean,
-    turn_sum,
 )
 from jaxrl_lm.signatures import check_range, check_shapes, variant
 
@@ -51,7 +30,7 @@ dr_grpo = variant(
     "dr_grpo",
     ppo,
     "Dr. GRPO (Liu et al., 2025, arXiv:2503.20783): `ppo` with a constant denominator.",
-    aggregate=budget_mean,
+    aggregate=mdp.budget_mean,
 )
 canon = variant("canon", dr_grpo, "CANON (Chen et al., 2025, arXiv:2509.23962): `dr_grpo`, for `advantages.canon`.")
 seed_grpo = variant(
@@ -66,7 +45,7 @@ ttrl = variant(
     "ttrl",
     ppo,
     "TTRL (Zuo et al., 2025, arXiv:2504.16084): `grpo` without its KL term, for `rewards.majority_vote`.",
-    aggregate=length_mean,
+    aggregate=mdp.length_mean,
 )
 unlikeliness = variant(
     "unlikeliness",
@@ -80,15 +59,15 @@ gspo = variant(
     "GSPO (Zheng et al., 2025, arXiv:2507.18071): `ppo` with `rho = exp(mean_t (log pi - log old))` and a tiny clip.",
     clip_low=3e-4,
     clip_high=4e-4,
-    ratio=length_ratio,
-    aggregate=length_mean,
+    ratio=mdp.length_ratio,
+    aggregate=mdp.length_mean,
 )
 poad = variant("poad", ppo, "POAD (Wen et al., 2024, arXiv:2405.15821): `ppo`, for `advantages.turn_lambda_return`.")
 empg = variant(
     "empg",
     ppo,
     "EMPG (Wang et al., 2025, arXiv:2509.09265): `ppo` with a mean within each episode, for `advantages.empg`.",
-    aggregate=length_mean,
+    aggregate=mdp.length_mean,
 )
 
 
@@ -107,7 +86,7 @@ def repo(
     kl_on_replayed: bool = False,
     clip_low: float = 0.2,
     clip_high: float = 0.2,
-    aggregate: Aggregate = length_mean,
+    aggregate: mdp.Aggregate = mdp.length_mean,
 ) -> jax.Array:
     """Replay-Enhanced Policy Optimization (Li et al., 2025, arXiv:2506.09340), for `advantages.repo`.
 
@@ -123,9 +102,9 @@ def repo(
       `grpo` on the fresh episodes plus `replay_weight ppo` on the replayed ones, each with its own denominator.
     """
     part = functools.partial(grpo, clip_low=clip_low, clip_high=clip_high, aggregate=aggregate)
-    fresh = part(logp, old_logp, ref_logp, advantage, of_kind(mask, kind), beta=beta)
+    fresh = part(logp, old_logp, ref_logp, advantage, mdp.of_kind(mask, kind), beta=beta)
     replayed_beta = beta if kl_on_replayed else 0.0
-    replayed = part(logp, sampler_logp, ref_logp, advantage, of_kind(mask, kind, REPLAYED), beta=replayed_beta)
+    replayed = part(logp, sampler_logp, ref_logp, advantage, mdp.of_kind(mask, kind, mdp.REPLAYED), beta=replayed_beta)
     return fresh + replay_weight * replayed
 
 
@@ -141,7 +120,7 @@ def vapo(
     threshold: float = 0.5,
     clip_low: float = 0.2,
     clip_high: float = 0.28,
-    aggregate: Aggregate = token_mean,
+    aggregate: mdp.Aggregate = mdp.token_mean,
 ) -> jax.Array:
     """The policy's loss in Value-based Augmented PPO (Yue et al., 2025, arXiv:2504.05118).
 
@@ -168,7 +147,7 @@ def aent(
     *,
     clip_low: float = 0.2,
     clip_high: float = 0.2,
-    aggregate: Aggregate = token_mean,
+    aggregate: mdp.Aggregate = mdp.token_mean,
 ) -> jax.Array:
     """AEnt, the adaptive clamped entropy (Shen, 2025, arXiv:2509.03493).
 
@@ -185,7 +164,7 @@ def aent(
 
 def _covariance(logp: jax.Array, advantage: jax.Array, mask: jax.Array) -> jax.Array:
     """Each action's `(log pi - mean log pi) (A - mean A)`, with means over the batch."""
-    return deviations(stop_gradient(logp), mask)[0] * deviations(advantage, mask)[0]
+    return mdp.deviations(stop_gradient(logp), mask)[0] * mdp.deviations(advantage, mask)[0]
 
 
 def _highest(score: jax.Array, candidates: jax.Array, mask: jax.Array, share: float) -> jax.Array:
@@ -193,7 +172,7 @@ def _highest(score: jax.Array, candidates: jax.Array, mask: jax.Array, share: fl
     check_range(0, 1, share=share)
     order = jnp.argsort(jnp.where(candidates, -score, jnp.inf).ravel())
     rank = jnp.argsort(order).reshape(mask.shape)
-    return jnp.logical_and(candidates, rank < jnp.maximum(share_of(share, mask.sum()), 1))
+    return jnp.logical_and(candidates, rank < jnp.maximum(mdp.share_of(share, mask.sum()), 1))
 
 
 @check_shapes
@@ -209,7 +188,7 @@ def clip_cov(
     covariance_high: float = 5.0,
     clip_low: float = 1.0,
     clip_high: float = 1.0,
-    aggregate: Aggregate = token_mean,
+    aggregate: mdp.Aggregate = mdp.token_mean,
 ) -> jax.Array:
     """Clip-Cov (Cui et al., 2025, arXiv:2505.22617), which drops a few of the actions that lower the entropy most.
 
@@ -222,11 +201,11 @@ def clip_cov(
     Returns:
       The loss of `ppo`, with that of the dropped actions set to 0.
     """
-    rho = importance_ratio(logp, stop_gradient(old_logp), mask)
+    rho = mdp.importance_ratio(logp, stop_gradient(old_logp), mask)
     advantage = masked_constant(advantage, mask)
     covariance = _covariance(logp, advantage, mask)
     candidates = jnp.logical_and(mask, (covariance_low < covariance) & (covariance < covariance_high))
-    candidates &= ~is_clipped(rho, advantage, clip_low, clip_high)
+    candidates &= ~mdp.is_clipped(rho, advantage, clip_low, clip_high)
     dropped = _highest(jax.random.uniform(key, mask.shape), candidates, mask, share)
     return aggregate(jnp.where(dropped, 0, clipped_terms(rho, advantage, clip_low, clip_high)), mask)
 
@@ -240,7 +219,7 @@ def kl_cov(
     *,
     share: float = 2e-3,
     penalty: float = 1.0,
-    aggregate: Aggregate = token_mean,
+    aggregate: mdp.Aggregate = mdp.token_mean,
 ) -> jax.Array:
     """KL-Cov (Cui et al., 2025, arXiv:2505.22617), which penalises the few actions that lower the entropy most.
 
@@ -254,9 +233,9 @@ def kl_cov(
     """
     old_logp, advantage = stop_gradient(old_logp), masked_constant(advantage, mask)
     penalized = _highest(_covariance(logp, advantage, mask), mask, mask, share)
-    log_ratio = kl_k1(logp, old_logp, mask)
+    log_ratio = mdp.kl_k1(logp, old_logp, mask)
     distance = log_ratio * jnp.sign(log_ratio)  # Unlike `abs`, it has the gradient 0 at 0.
-    rho = importance_ratio(logp, old_logp, mask)
+    rho = mdp.importance_ratio(logp, old_logp, mask)
     return aggregate(penalty * jnp.where(penalized, distance, 0) - rho * advantage, mask)
 
 
@@ -270,7 +249,7 @@ def segment_po(
     max_probability: float = 0.9,
     clip_low: float = 0.2,
     clip_high: float = 0.2,
-    aggregate: Aggregate = token_mean,
+    aggregate: mdp.Aggregate = mdp.token_mean,
 ) -> jax.Array:
     """Segment Policy Optimization (Guo et al., 2025, arXiv:2505.23564), for `advantages.segment_advantage`.
 
@@ -296,7 +275,7 @@ def loop(
     clip_low: float = 0.1,
     clip_high: float = 0.1,
     min_advantage: float = 0.01,
-    aggregate: Aggregate = length_mean,
+    aggregate: mdp.Aggregate = mdp.length_mean,
 ) -> jax.Array:
     """Leave-One-Out PPO (Chen et al., 2025, arXiv:2502.01600), for `advantages.rloo` of whole episodes.
 
@@ -341,11 +320,11 @@ def refuel(
     """
     since = turn - branch_turn[:, None, None]
     chosen, future = jnp.logical_and(mask, since == 0), jnp.logical_and(mask, since >= 0)
-    log_ratio = implicit_reward(logp, stop_gradient(old_logp), chosen, beta=1.0).sum(-1)
-    errors = pairwise_gaps(log_ratio - eta * masked_sum(reward, future)) ** 2
+    log_ratio = mdp.implicit_reward(logp, stop_gradient(old_logp), chosen, beta=1.0).sum(-1)
+    errors = mdp.pairwise_gaps(log_ratio - eta * mdp.masked_sum(reward, future)) ** 2
     if branch_weight is not None:
         errors *= branch_weight[:, None, None]
-    return pair_mean(errors, chosen)
+    return mdp.pair_mean(errors, chosen)
 
 
 @check_shapes
@@ -389,14 +368,15 @@ def archer(
     if bootstrap and terminated is None:
         raise ValueError("bootstrap needs terminated and target_bootstrap_value")
     ending = (terminated, target_bootstrap_value) if bootstrap else ()
-    ends, own = ends_turn(turn, mask), of_kind(mask, kind)
-    baseline = turn_sum(jnp.where(starts_turn(turn, mask), value, 0), turn, mask)
+    ends, own = mdp.ends_turn(turn, mask), mdp.of_kind(mask, kind)
+    baseline = mdp.turn_sum(jnp.where(mdp.starts_turn(turn, mask), value, 0), turn, mask)
 
     def regression(estimate: jax.Array, target: jax.Array, where: jax.Array) -> jax.Array:
-        return token_mean(jnp.where(where, estimate - stop_gradient(target), 0) ** 2, where)
+        return mdp.token_mean(jnp.where(where, estimate - stop_gradient(target), 0) ** 2, where)
 
-    backup = turn_sum(reward, turn, mask) + gamma * next_value(target_value, mask, *ending)
+    backup = mdp.turn_sum(reward, turn, mask) + gamma * mdp.next_value(target_value, mask, *ending)
     critic = regression(q, backup, ends) + regression(q2, backup, ends)
     critic += regression(baseline, target_q, ends & own) + regression(baseline, target_q2, ends & own)
-    actor = reinforce(turn_sum(logp, turn, mask), jnp.minimum(q, q2) - baseline, ends & own, aggregate=token_mean)
+    turn_logp = mdp.turn_sum(logp, turn, mask)
+    actor = reinforce(turn_logp, jnp.minimum(q, q2) - baseline, ends & own, aggregate=mdp.token_mean)
     return critic + actor_weight * actor

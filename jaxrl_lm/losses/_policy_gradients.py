@@ -10,19 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from jaxrl_lm.mdp import (
-    Aggregate,
-    Comparison,
-    episode_ratio,
-    episode_sum,
-    importance_ratio,
-    is_clipped,
-    kl_k2,
-    kl_k3,
-    length_mean,
-    masked_sum,
-    token_mean,
-)
+from jaxrl_lm import mdp
 from jaxrl_lm.signatures import check_range, check_shapes
 
 
@@ -38,7 +26,7 @@ def clipped_terms(
     check_range(0, clip_low=clip_low, clip_high=clip_high)
     check_range(1, dual_clip=dual_clip)
     bound = jnp.where(advantage > 0, 1 + clip_high, 1 - clip_low)
-    ratio = jnp.where(is_clipped(ratio, advantage, clip_low, clip_high), bound, ratio)
+    ratio = jnp.where(mdp.is_clipped(ratio, advantage, clip_low, clip_high), bound, ratio)
     if dual_clip is not None:
         ratio = jnp.where((advantage < 0) & (ratio > dual_clip), dual_clip, ratio)
     return -ratio * advantage
@@ -46,7 +34,7 @@ def clipped_terms(
 
 @check_shapes
 def reinforce(
-    logp: jax.Array, advantage: jax.Array, mask: jax.Array, *, aggregate: Aggregate = episode_sum
+    logp: jax.Array, advantage: jax.Array, mask: jax.Array, *, aggregate: mdp.Aggregate = mdp.episode_sum
 ) -> jax.Array:
     """REINFORCE (Williams, 1992). It has no importance ratio, so it is right for one update on each batch.
 
@@ -71,8 +59,8 @@ def ppo(
     clip_low: float = 0.2,
     clip_high: float = 0.2,
     dual_clip: float | None = None,
-    ratio: Comparison = importance_ratio,
-    aggregate: Aggregate = token_mean,
+    ratio: mdp.Comparison = mdp.importance_ratio,
+    aggregate: mdp.Aggregate = mdp.token_mean,
 ) -> jax.Array:
     """PPO's clipped surrogate (Schulman et al., 2017, arXiv:1707.06347). The critic's loss is `value_loss`.
 
@@ -103,9 +91,9 @@ def kl_loss(
     mask: jax.Array,
     *,
     beta: float = 0.04,
-    estimator: Comparison = kl_k3,
+    estimator: mdp.Comparison = mdp.kl_k3,
     weigh_by_ratio: bool = False,
-    aggregate: Aggregate = token_mean,
+    aggregate: mdp.Aggregate = mdp.token_mean,
 ) -> jax.Array:
     """A KL penalty that is estimated from the sampled actions (Schulman, 2020, a note on approximating the KL).
 
@@ -125,8 +113,9 @@ def kl_loss(
     """
     estimate = estimator(logp, stop_gradient(ref_logp), mask)
     if weigh_by_ratio:
-        rho = importance_ratio(logp, stop_gradient(old_logp), mask)
-        estimate *= stop_gradient(rho) if estimator is kl_k2 else rho  # k2 is right in its gradient, not in its value.
+        rho = mdp.importance_ratio(logp, stop_gradient(old_logp), mask)
+        # k2 is right in its gradient, not in its value.
+        estimate *= stop_gradient(rho) if estimator is mdp.kl_k2 else rho
     return beta * aggregate(estimate, mask)
 
 
@@ -142,10 +131,10 @@ def grpo(
     clip_low: float = 0.2,
     clip_high: float = 0.2,
     dual_clip: float | None = None,
-    ratio: Comparison = importance_ratio,
-    estimator: Comparison = kl_k3,
+    ratio: mdp.Comparison = mdp.importance_ratio,
+    estimator: mdp.Comparison = mdp.kl_k3,
     weigh_by_ratio: bool = False,
-    aggregate: Aggregate = length_mean,
+    aggregate: mdp.Aggregate = mdp.length_mean,
 ) -> jax.Array:
     """Group Relative Policy Optimization (Shao et al., 2024, arXiv:2402.03300): `ppo` plus `kl_loss`.
 
@@ -202,8 +191,8 @@ def cispo(
     *,
     clip_low: float = 1.0,
     clip_high: float = 4.0,
-    ratio: Comparison = importance_ratio,
-    aggregate: Aggregate = token_mean,
+    ratio: mdp.Comparison = mdp.importance_ratio,
+    aggregate: mdp.Aggregate = mdp.token_mean,
 ) -> jax.Array:
     """Clipped importance-sampling policy optimization (MiniMax, 2025, arXiv:2506.13585).
 
@@ -228,8 +217,8 @@ def simple_po(
     mask: jax.Array,
     *,
     eps: float = 0.2,
-    ratio: Comparison = importance_ratio,
-    aggregate: Aggregate = token_mean,
+    ratio: mdp.Comparison = mdp.importance_ratio,
+    aggregate: mdp.Aggregate = mdp.token_mean,
 ) -> jax.Array:
     """Simple Policy Optimization (Xie et al., 2024, arXiv:2401.16025), with a penalty on the ratio and no clip.
 
@@ -253,8 +242,8 @@ def topr(
     advantage: jax.Array,
     mask: jax.Array,
     *,
-    ratio: Comparison = episode_ratio,
-    aggregate: Aggregate = length_mean,
+    ratio: mdp.Comparison = mdp.episode_ratio,
+    aggregate: mdp.Aggregate = mdp.length_mean,
 ) -> jax.Array:
     """Tapered off-policy REINFORCE (Le Roux et al., 2025, arXiv:2503.14286), for samples of any earlier policy.
 
@@ -279,8 +268,8 @@ def a_lol(
     mask: jax.Array,
     *,
     clip: float = 0.9,
-    ratio: Comparison = episode_ratio,
-    aggregate: Aggregate = episode_sum,
+    ratio: mdp.Comparison = mdp.episode_ratio,
+    aggregate: mdp.Aggregate = mdp.episode_sum,
 ) -> jax.Array:
     """Advantage-Leftover Lunch (Baheti et al., 2023, arXiv:2305.14718): `cispo` against the reference.
 
@@ -300,7 +289,7 @@ def a_lol(
 
 @check_shapes
 def exact_kl_loss(
-    ref_kl: jax.Array, mask: jax.Array, *, beta: float = 0.04, aggregate: Aggregate = token_mean
+    ref_kl: jax.Array, mask: jax.Array, *, beta: float = 0.04, aggregate: mdp.Aggregate = mdp.token_mean
 ) -> jax.Array:
     """A KL penalty over the whole vocabulary, at each visited state.
 
@@ -316,7 +305,7 @@ def exact_kl_loss(
 
 
 @check_shapes
-def entropy_bonus(entropy: jax.Array, mask: jax.Array, *, aggregate: Aggregate = token_mean) -> jax.Array:
+def entropy_bonus(entropy: jax.Array, mask: jax.Array, *, aggregate: mdp.Aggregate = mdp.token_mean) -> jax.Array:
     """An entropy bonus. Its strength is the `weight` with which it is added to a loss.
 
     Args:
@@ -331,7 +320,7 @@ def entropy_bonus(entropy: jax.Array, mask: jax.Array, *, aggregate: Aggregate =
 
 @check_shapes
 def clamped_entropy_bonus(
-    clamped_entropy: jax.Array, entropy_weight: jax.Array, mask: jax.Array, *, aggregate: Aggregate = token_mean
+    clamped_entropy: jax.Array, entropy_weight: jax.Array, mask: jax.Array, *, aggregate: mdp.Aggregate = mdp.token_mean
 ) -> jax.Array:
     """AEnt's entropy bonus (Shen, 2025, arXiv:2509.03493), whose strength is steered by a stage.
 
@@ -358,8 +347,8 @@ def success_sft(logp: jax.Array, reward: jax.Array, mask: jax.Array, *, threshol
     Returns:
       The mean of `-log pi` over the actions of the successful episodes, or 0 if there is none.
     """
-    is_success = masked_sum(reward, mask) > threshold
-    return -token_mean(logp, jnp.logical_and(mask, is_success[..., None]))
+    is_success = mdp.masked_sum(reward, mask) > threshold
+    return -mdp.token_mean(logp, jnp.logical_and(mask, is_success[..., None]))
 
 
 @check_shapes
@@ -370,7 +359,7 @@ def value_loss(
     mask: jax.Array,
     *,
     clip: float | None = None,
-    aggregate: Aggregate = token_mean,
+    aggregate: mdp.Aggregate = mdp.token_mean,
 ) -> jax.Array:
     """The critic's squared error in PPO (Schulman et al., 2017, arXiv:1707.06347).
 

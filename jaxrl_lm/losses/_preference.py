@@ -10,26 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax.nn import log_sigmoid, sigmoid
 
-from jaxrl_lm.mdp import (
-    MISMATCHED,
-    episode_mean,
-    implicit_return,
-    implicit_reward,
-    masked_mean,
-    masked_sum,
-    mean_where,
-    of_kind,
-    pair_mean,
-    pairwise_gaps,
-    real_pairs,
-)
+from jaxrl_lm import mdp
 from jaxrl_lm.signatures import check_shapes, off_policy
 
 
 def pair_totals(x: jax.Array, mask: jax.Array, length_normalize: bool = False) -> tuple[jax.Array, jax.Array]:
     """Sums, or averages, each episode of a pair. Gives the chosen and the rejected ones, both `[B]`."""
     chex.assert_shape([x, mask], (None, 2, None))
-    totals = masked_mean(x, mask) if length_normalize else masked_sum(x, mask)
+    totals = mdp.masked_mean(x, mask) if length_normalize else mdp.masked_sum(x, mask)
     return totals[:, 0], totals[:, 1]
 
 
@@ -49,7 +37,7 @@ def mean_over_pairs(losses: jax.Array, mask: jax.Array, weight: jax.Array | None
     if weight is not None:
         chex.assert_equal_shape([losses, weight])
         losses *= jax.lax.stop_gradient(jnp.where(is_pair(mask), weight, 0))
-    return mean_where(losses, is_pair(mask))
+    return mdp.mean_where(losses, is_pair(mask))
 
 
 def logistic_loss(margin: jax.Array, flipped: jax.Array | float = 0.0) -> jax.Array:
@@ -100,7 +88,7 @@ def dpo(
     >>> round(float(dpo(logp, logp, jnp.ones((1, 2, 3), bool))), 4)  # log 2
     0.6931
     """
-    margin = pair_gap(implicit_reward(logp, ref_logp, mask, beta=beta), mask, length_normalize)
+    margin = pair_gap(mdp.implicit_reward(logp, ref_logp, mask, beta=beta), mask, length_normalize)
     return mean_over_pairs(logistic_loss(margin), mask, pair_weight)
 
 
@@ -125,8 +113,9 @@ def online_dpo(
     """
     chex.assert_rank([logp, ref_logp, mask], 3)
     chex.assert_shape(preference, (*mask.shape[:2], mask.shape[1]))
-    returns = implicit_return(logp, ref_logp, mask, beta=beta)
-    return pair_mean(-2 * jnp.where(real_pairs(mask), preference, 0) * log_sigmoid(pairwise_gaps(returns)), mask)
+    returns = mdp.implicit_return(logp, ref_logp, mask, beta=beta)
+    labels = jnp.where(mdp.real_pairs(mask), preference, 0)
+    return mdp.pair_mean(-2 * labels * log_sigmoid(mdp.pairwise_gaps(returns)), mask)
 
 
 @off_policy
@@ -265,8 +254,9 @@ def rso_sampled(
     Returns:
       The mean of `P_ij max(0, 1 - beta h) + P_ji max(0, 1 + beta h)`, with h and the mean as in `online_dpo`.
     """
-    returns = implicit_return(logp, ref_logp, mask, beta=beta)
-    return pair_mean(2 * jnp.where(real_pairs(mask), preference, 0) * jax.nn.relu(1 - pairwise_gaps(returns)), mask)
+    returns = mdp.implicit_return(logp, ref_logp, mask, beta=beta)
+    labels = jnp.where(mdp.real_pairs(mask), preference, 0)
+    return mdp.pair_mean(2 * labels * jax.nn.relu(1 - mdp.pairwise_gaps(returns)), mask)
 
 
 @off_policy
@@ -403,7 +393,7 @@ def _kto_loss(
     if label is not None and label.ndim == 1 and gains.shape[1] > 1:
         raise ValueError("a row with several responses needs a list as its label, with an entry for each")
     good = jnp.array([[True, False]]) if label is None else label.reshape(len(label), -1) > 0
-    return episode_mean(jnp.where(good, desirable * sigmoid(-gains), undesirable * sigmoid(gains)), mask)
+    return mdp.episode_mean(jnp.where(good, desirable * sigmoid(-gains), undesirable * sigmoid(gains)), mask)
 
 
 @off_policy
@@ -433,9 +423,9 @@ def kto(
       The mean over episodes of `weight sigmoid(-sign beta (D - k))`, with D as in `dpo`. The baseline k has no
       gradient. It is the batch's mean D of mismatched episodes, or 0 if that is negative.
     """
-    returns = implicit_return(logp, ref_logp, mask, beta=beta)
-    baseline = jax.lax.stop_gradient(jax.nn.relu(episode_mean(returns, of_kind(mask, kind, MISMATCHED))))
-    own = of_kind(mask, kind)[:, :-1]
+    returns = mdp.implicit_return(logp, ref_logp, mask, beta=beta)
+    baseline = jax.lax.stop_gradient(jax.nn.relu(mdp.episode_mean(returns, mdp.of_kind(mask, kind, mdp.MISMATCHED))))
+    own = mdp.of_kind(mask, kind)[:, :-1]
     return _kto_loss(returns[:, :-1] - baseline, own, data_label, desirable_weight, undesirable_weight)
 
 
@@ -460,5 +450,5 @@ def apo_zero_unpaired(
     Returns:
       The mean over episodes of `weight sigmoid(-sign beta D)`.
     """
-    returns = implicit_return(logp, ref_logp, mask, beta=beta)
+    returns = mdp.implicit_return(logp, ref_logp, mask, beta=beta)
     return _kto_loss(returns, mask, data_label, desirable_weight, undesirable_weight)

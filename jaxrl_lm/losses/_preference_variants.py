@@ -6,6 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from jaxrl_lm import mdp
 from jaxrl_lm.losses._preference import (
     box_cox,
     check_smoothing,
@@ -15,17 +16,6 @@ from jaxrl_lm.losses._preference import (
     mean_over_pairs,
     pair_gap,
     pair_totals,
-)
-from jaxrl_lm.mdp import (
-    centered,
-    group_mean,
-    implicit_return,
-    log_odds,
-    masked_sum,
-    mean_where,
-    pairwise_gaps,
-    real_pairs,
-    token_mean,
 )
 from jaxrl_lm.signatures import check_shapes, off_policy
 
@@ -237,7 +227,7 @@ def chosen_sft(logp: jax.Array, mask: jax.Array) -> jax.Array:
       The mean of `-log pi` over the actions of each group's first episode.
     """
     chex.assert_rank(mask, 3)
-    return -token_mean(logp[:, :1], mask[:, :1])
+    return -mdp.token_mean(logp[:, :1], mask[:, :1])
 
 
 @off_policy
@@ -309,7 +299,7 @@ def orpo(logp: jax.Array, mask: jax.Array, *, lam: float = 0.1) -> jax.Array:
     Returns:
       `chosen_sft` plus the mean over pairs of `-lam log sigmoid(log_odds(A_chosen) - log_odds(A_rejected))`.
     """
-    chosen, rejected = map(log_odds, pair_totals(logp, mask, length_normalize=True))
+    chosen, rejected = map(mdp.log_odds, pair_totals(logp, mask, length_normalize=True))
     return chosen_sft(logp, mask) + lam * mean_over_pairs(logistic_loss(chosen - rejected), mask)
 
 
@@ -366,15 +356,15 @@ def lipo(logp: jax.Array, ref_logp: jax.Array, reward: jax.Array, mask: jax.Arra
       With D as in `dpo`, the mean over groups of `-sum_{R_i > R_j} W_ij log sigmoid(beta (D_i - D_j))`. The weight
       `W_ij = |2^R_i - 2^R_j| |1 / log2(1 + rank_i) - 1 / log2(1 + rank_j)|` ranks by falling D, and has no gradient.
     """
-    scores = implicit_return(logp, ref_logp, mask, beta=beta)
-    labels = masked_sum(reward, mask)
+    scores = mdp.implicit_return(logp, ref_logp, mask, beta=beta)
+    labels = mdp.masked_sum(reward, mask)
     best = labels.max(-1, keepdims=True)
     gains = 2.0 ** jnp.where(best > _MAX_LOG2_GAIN, labels - best + _MAX_LOG2_GAIN, labels)
     ranks = 1 + jnp.argsort(jnp.lexsort((-scores, ~jnp.any(mask, -1))), -1)
-    weights = jax.nn.relu(pairwise_gaps(gains)) * jnp.abs(pairwise_gaps(1 / jnp.log2(1 + ranks)))
-    pairs = real_pairs(mask)
-    losses = jnp.where(pairs, jax.lax.stop_gradient(weights) * logistic_loss(pairwise_gaps(scores)), 0)
-    return group_mean(losses.sum((1, 2)), pairs)
+    weights = jax.nn.relu(mdp.pairwise_gaps(gains)) * jnp.abs(mdp.pairwise_gaps(1 / jnp.log2(1 + ranks)))
+    pairs = mdp.real_pairs(mask)
+    losses = jnp.where(pairs, jax.lax.stop_gradient(weights) * logistic_loss(mdp.pairwise_gaps(scores)), 0)
+    return mdp.group_mean(losses.sum((1, 2)), pairs)
 
 
 @off_policy
@@ -394,13 +384,13 @@ def multi_preference(
       With D as in `dpo`, the mean of `-log sum_{R_i > mean R} softmax(beta D + alpha |R - mean R|)_i` over the groups
       that have such an i.
     """
-    deviation = centered(masked_sum(reward, mask), mask)
-    scores = implicit_return(logp, ref_logp, mask, beta=beta) + alpha * jnp.abs(deviation)
+    deviation = mdp.centered(mdp.masked_sum(reward, mask), mask)
+    scores = mdp.implicit_return(logp, ref_logp, mask, beta=beta) + alpha * jnp.abs(deviation)
     has_good = (deviation > 0).any(-1)
     left_out = ~has_good[:, None]  # Such a group sums over all its entries, as an empty sum has no finite gradient.
     everything = jax.nn.logsumexp(scores, -1, where=jnp.any(mask, -1) | left_out)
     good = jax.nn.logsumexp(scores, -1, where=(deviation > 0) | left_out)
-    return mean_where(everything - good, has_good)
+    return mdp.mean_where(everything - good, has_good)
 
 
 @off_policy

@@ -4,18 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
+from jaxrl_lm import mdp
 from jaxrl_lm.losses._preference import logistic_loss, online_dpo
-from jaxrl_lm.mdp import (
-    OWN,
-    episode_mean,
-    implicit_return,
-    is_auxiliary,
-    masked_sum,
-    mean_where,
-    pair_mean,
-    pairwise_gaps,
-    real_pairs,
-)
 from jaxrl_lm.signatures import check_shapes, off_policy
 
 
@@ -69,7 +59,7 @@ def dno(
     Returns:
       The loss of `iterated_dpo` at `beta = eta`, on the labels `P_ij = sigmoid(win_rate_i - win_rate_j)`.
     """
-    return online_dpo(logp, previous_logp, jax.nn.sigmoid(pairwise_gaps(stop_gradient(win_rate))), mask, beta=eta)
+    return online_dpo(logp, previous_logp, jax.nn.sigmoid(mdp.pairwise_gaps(stop_gradient(win_rate))), mask, beta=eta)
 
 
 @check_shapes
@@ -98,9 +88,10 @@ def inpo(
       With `x = sum_t (log pi - (beta / eta) log ref - (1 - beta / eta) log previous)`, the mean of
       `2 P_ij (x_i - x_j - 1 / (2 eta))^2` over a group's ordered pairs and then over groups.
     """
-    from_ref, from_previous = implicit_return(logp, ref_logp, mask), implicit_return(logp, previous_logp, mask)
+    from_ref, from_previous = mdp.implicit_return(logp, ref_logp, mask), mdp.implicit_return(logp, previous_logp, mask)
     log_ratio = beta / eta * from_ref + (1 - beta / eta) * from_previous
-    return pair_mean(2 * jnp.where(real_pairs(mask), preference, 0) * (pairwise_gaps(log_ratio) - 0.5 / eta) ** 2, mask)
+    labels = jnp.where(mdp.real_pairs(mask), preference, 0)
+    return mdp.pair_mean(2 * labels * (mdp.pairwise_gaps(log_ratio) - 0.5 / eta) ** 2, mask)
 
 
 def _over_extremes(x: jax.Array, win_rate: jax.Array, mask: jax.Array) -> jax.Array:
@@ -109,7 +100,7 @@ def _over_extremes(x: jax.Array, win_rate: jax.Array, mask: jax.Array) -> jax.Ar
     order = jnp.lexsort((-win_rate, ~real))
     last = jnp.maximum(real.sum(-1) - 1, 0)
     ends = jnp.take_along_axis(order, jnp.stack([jnp.zeros_like(last), last], 1), 1)
-    return mean_where(jnp.take_along_axis(x, ends, 1).mean(-1), real.sum(-1) > 1)
+    return mdp.mean_where(jnp.take_along_axis(x, ends, 1).mean(-1), real.sum(-1) > 1)
 
 
 @check_shapes
@@ -128,7 +119,7 @@ def sppo(
       The mean of `(sum_t (log pi - log previous) - eta (win_rate - 1/2))^2` over each group's best and worst episode.
     """
     target = eta * (jnp.where(jnp.any(mask, -1), win_rate, 0.5) - 0.5)
-    return _over_extremes((implicit_return(logp, previous_logp, mask) - stop_gradient(target)) ** 2, win_rate, mask)
+    return _over_extremes((mdp.implicit_return(logp, previous_logp, mask) - stop_gradient(target)) ** 2, win_rate, mask)
 
 
 @check_shapes
@@ -159,7 +150,7 @@ def rspo(
       `sppo` plus the mean over groups of `reverse_weight D^2 + forward_weight exp(min(-D, max_log_ratio))`, summed over
       the best and the worst episode. `D = sum_t (log pi - log ref)`.
     """
-    log_ratio = implicit_return(logp, ref_logp, mask)
+    log_ratio = mdp.implicit_return(logp, ref_logp, mask)
     penalty = reverse_weight * log_ratio**2 + forward_weight * jnp.exp(jnp.minimum(-log_ratio, max_log_ratio))
     return sppo(logp, previous_logp, win_rate, mask, eta=eta) + 2 * _over_extremes(penalty, win_rate, mask)
 
@@ -180,9 +171,9 @@ def win_rate_self_play(
       The mean over episodes of `-sg(mean_j P_ij - 1/2 - beta sum_t (log pi - log ref)) sum_t log pi`, where j runs over
       the group's other episodes.
     """
-    pairs = real_pairs(mask)
-    advantage = mean_where(preference, pairs, -1) - 0.5 - beta * implicit_return(logp, ref_logp, mask)
-    return -episode_mean(stop_gradient(advantage) * masked_sum(logp, mask), pairs)
+    pairs = mdp.real_pairs(mask)
+    advantage = mdp.mean_where(preference, pairs, -1) - 0.5 - beta * mdp.implicit_return(logp, ref_logp, mask)
+    return -mdp.episode_mean(stop_gradient(advantage) * mdp.masked_sum(logp, mask), pairs)
 
 
 @check_shapes
@@ -213,16 +204,16 @@ def p3o(
       The mean of `-min(sg(w) x, sg(w) clip(x))` over a group's ordered pairs and then over groups.
     """
     return_gaps = stop_gradient(
-        pairwise_gaps(masked_sum(reward, mask) - beta * implicit_return(old_logp, ref_logp, mask))
+        mdp.pairwise_gaps(mdp.masked_sum(reward, mask) - beta * mdp.implicit_return(old_logp, ref_logp, mask))
     )
-    log_rho = implicit_return(logp, old_logp, mask)
+    log_rho = mdp.implicit_return(logp, old_logp, mask)
     rho = jnp.exp(jnp.clip(log_rho, -20, 20))
     if joint:
-        weight, x, middle = return_gaps * rho[:, :, None] * rho[:, None, :] / 2, pairwise_gaps(log_rho), 0
+        weight, x, middle = return_gaps * rho[:, :, None] * rho[:, None, :] / 2, mdp.pairwise_gaps(log_rho), 0
     else:
         weight, x, middle = return_gaps * rho[:, None, :], rho[:, :, None], 1
     weight = stop_gradient(weight)
-    return -pair_mean(jnp.minimum(weight * x, weight * jnp.clip(x, middle - epsilon, middle + epsilon)), mask)
+    return -mdp.pair_mean(jnp.minimum(weight * x, weight * jnp.clip(x, middle - epsilon, middle + epsilon)), mask)
 
 
 @check_shapes
@@ -246,7 +237,7 @@ def xpo(
     Returns:
       `online_dpo` plus `alpha` times the mean of `sum_t log pi` over the reference's samples.
     """
-    optimism = episode_mean(masked_sum(logp, mask), mask & is_auxiliary(kind)[..., None])
+    optimism = mdp.episode_mean(mdp.masked_sum(logp, mask), mask & mdp.is_auxiliary(kind)[..., None])
     return online_dpo(logp, ref_logp, preference, mask, beta=beta) + alpha * optimism
 
 
@@ -269,10 +260,10 @@ def nash_md(
       The mean of `-sg(P(y beats the opponent) - 1/2 - beta sum_t (log pi - log ref)) sum_t log pi` over the policy's
       own episodes.
     """
-    games = real_pairs(mask) & (kind == OWN)[:, :, None] & is_auxiliary(kind)[:, None, :]
-    penalty = implicit_return(logp, ref_logp, mask, beta=beta)
-    advantage = stop_gradient(mean_where(preference, games, -1) - 0.5 - penalty)
-    return -episode_mean(advantage * masked_sum(logp, mask), games)
+    games = mdp.real_pairs(mask) & (kind == mdp.OWN)[:, :, None] & mdp.is_auxiliary(kind)[:, None, :]
+    penalty = mdp.implicit_return(logp, ref_logp, mask, beta=beta)
+    advantage = stop_gradient(mdp.mean_where(preference, games, -1) - 0.5 - penalty)
+    return -mdp.episode_mean(advantage * mdp.masked_sum(logp, mask), games)
 
 
 @check_shapes
@@ -296,9 +287,9 @@ def cream(
     Returns:
       The loss of `cdpo` with `eps = 1 - consistency`, on the best and the worst of each group whose rewards differ.
     """
-    total, real = masked_sum(reward, mask), jnp.any(mask, -1)
+    total, real = mdp.masked_sum(reward, mask), jnp.any(mask, -1)
     groups = jnp.arange(len(mask))
     best, worst = (jnp.argmax(jnp.where(real, x, -jnp.inf), -1) for x in (total, -total))
-    returns = implicit_return(logp, ref_logp, mask, beta=beta)
+    returns = mdp.implicit_return(logp, ref_logp, mask, beta=beta)
     margin = returns[groups, best] - returns[groups, worst]
-    return mean_where(logistic_loss(margin, 1 - stop_gradient(consistency)), best != worst)
+    return mdp.mean_where(logistic_loss(margin, 1 - stop_gradient(consistency)), best != worst)

@@ -8,27 +8,13 @@ import jax.numpy as jnp
 import optax
 from jax.lax import stop_gradient
 
+from jaxrl_lm import mdp
 from jaxrl_lm.losses._policy_gradients import masked_constant, success_sft
 from jaxrl_lm.losses._preference import (
     check_smoothing,
     is_pair,
     logistic_loss,
     mean_over_pairs,
-)
-from jaxrl_lm.mdp import (
-    at_last_action,
-    discounted_returns,
-    ends_turn,
-    episode_mean,
-    episode_sum,
-    implicit_return,
-    implicit_reward,
-    is_last,
-    lambda_returns,
-    length_mean,
-    masked_sum,
-    td_target,
-    token_mean,
 )
 from jaxrl_lm.signatures import check_shapes, off_policy, variant
 
@@ -57,11 +43,11 @@ def sft(
     chex.assert_rank([logp, mask], 3)
     match reduction:
         case "token_mean":
-            return -token_mean(logp, mask)
+            return -mdp.token_mean(logp, mask)
         case "length_mean":
-            return -length_mean(logp, mask)
+            return -mdp.length_mean(logp, mask)
         case "episode_sum":
-            return -episode_sum(logp, mask)
+            return -mdp.episode_sum(logp, mask)
     raise ValueError(f"reduction must be token_mean, length_mean or episode_sum, not {reduction!r}")
 
 
@@ -81,7 +67,7 @@ def distillation(forward_kl: jax.Array, mask: jax.Array) -> jax.Array:
     Returns:
       The mean over tokens of `KL(teacher || pi)`.
     """
-    return token_mean(forward_kl, mask)
+    return mdp.token_mean(forward_kl, mask)
 
 
 @check_shapes
@@ -94,7 +80,7 @@ def on_policy_distillation(reverse_kl: jax.Array, mask: jax.Array) -> jax.Array:
     Returns:
       The mean of `KL(pi || teacher)` within each episode and then over episodes.
     """
-    return length_mean(reverse_kl, mask)
+    return mdp.length_mean(reverse_kl, mask)
 
 
 @check_shapes
@@ -108,7 +94,7 @@ def aligndistil(adaptive_kl: jax.Array, mask: jax.Array, *, beta: float = 0.1) -
     Returns:
       The mean of `beta adaptive_kl` within each episode and then over episodes.
     """
-    return beta * length_mean(adaptive_kl, mask)
+    return beta * mdp.length_mean(adaptive_kl, mask)
 
 
 @off_policy
@@ -124,8 +110,8 @@ def inverse_q_star(logp: jax.Array, extrapolated_logp: jax.Array, mask: jax.Arra
     Returns:
       The mean over episodes of `beta^2 sum_t (log pi - log extrapolated)^2`, in which the reference has cancelled.
     """
-    error = implicit_reward(logp, stop_gradient(extrapolated_logp), mask, beta=beta)
-    return episode_sum(error**2, mask)
+    error = mdp.implicit_reward(logp, stop_gradient(extrapolated_logp), mask, beta=beta)
+    return mdp.episode_sum(error**2, mask)
 
 
 @off_policy
@@ -146,7 +132,7 @@ def direct_advantage(
       The mean over episodes of `(A / beta - sum_t (log pi - log ref))^2 / 2`, with the A of the first action.
     """
     target = masked_constant(advantage, mask)[..., 0] / beta
-    return episode_mean((target - implicit_return(logp, ref_logp, mask)) ** 2, mask) / 2
+    return mdp.episode_mean((target - mdp.implicit_return(logp, ref_logp, mask)) ** 2, mask) / 2
 
 
 @check_shapes
@@ -183,7 +169,7 @@ def reward_model(
     """
     chex.assert_shape([value_after, mask], (None, 2, None))
     check_smoothing(label_smoothing)
-    chosen, rejected = jnp.where(is_pair(mask), at_last_action(value_after, mask).T, 0)
+    chosen, rejected = jnp.where(is_pair(mask), mdp.at_last_action(value_after, mask).T, 0)
     if data_margin is not None:
         chex.assert_equal_shape([data_margin, chosen])
     lead = chosen - rejected - margin - (0 if data_margin is None else data_margin)
@@ -207,7 +193,7 @@ def preference_model(logp: jax.Array, mask: jax.Array, *, label_smoothing: float
     check_smoothing(label_smoothing)
     asked = jnp.all(mask, 1, keepdims=True)
     lead = -jnp.diff(jnp.where(asked, logp, 0), axis=1)
-    return token_mean(logistic_loss(lead, label_smoothing), asked)
+    return mdp.token_mean(logistic_loss(lead, label_smoothing), asked)
 
 
 @check_shapes
@@ -226,14 +212,14 @@ def process_reward_model(
     """
     chex.assert_equal_shape([value_after, reward, turn, mask])
     check_smoothing(label_smoothing)
-    ends = ends_turn(turn, mask)
+    ends = mdp.ends_turn(turn, mask)
     wrong = label_smoothing + (1 - 2 * label_smoothing) * (1 - jnp.where(ends, reward, 0))
-    return token_mean(logistic_loss(jnp.where(ends, value_after, 0), wrong), ends)
+    return mdp.token_mean(logistic_loss(jnp.where(ends, value_after, 0), wrong), ends)
 
 
 def _regression(error: jax.Array, mask: jax.Array, weight: jax.Array | float = 1.0) -> jax.Array:
     """Half the mean over tokens of `weight error^2`."""
-    return token_mean(weight * jnp.where(mask, error, 0) ** 2, mask) / 2
+    return mdp.token_mean(weight * jnp.where(mask, error, 0) ** 2, mask) / 2
 
 
 @check_shapes
@@ -278,11 +264,11 @@ def ilql(
     if bootstrap and terminated is None:
         raise ValueError("bootstrap needs terminated and bootstrap_value")
     ending = (terminated, bootstrap_value) if bootstrap else ()
-    target = td_target(reward, value, mask, *ending, gamma=gamma)
+    target = mdp.td_target(reward, value, mask, *ending, gamma=gamma)
     gap = stop_gradient(jnp.minimum(target_q, target_q2)) - value
     q_loss = _regression(q - target, mask) + _regression(q2 - target, mask)
     v_loss = _regression(gap, mask, jnp.abs(tau - (gap < 0)))
-    return q_loss + v_loss - cql_weight * token_mean(q_logp + q2_logp, mask)
+    return q_loss + v_loss - cql_weight * mdp.token_mean(q_logp + q2_logp, mask)
 
 
 @check_shapes
@@ -304,7 +290,8 @@ def monte_carlo_returns(
     Returns:
       The mean over tokens of `(Q - sum_{k>=t} gamma^(k-t) r_k)^2 / 2 - cql_weight q_logp`.
     """
-    return _regression(q - discounted_returns(reward, mask, gamma=gamma), mask) - cql_weight * token_mean(q_logp, mask)
+    returns = mdp.discounted_returns(reward, mask, gamma=gamma)
+    return _regression(q - returns, mask) - cql_weight * mdp.token_mean(q_logp, mask)
 
 
 @check_shapes
@@ -329,10 +316,10 @@ def vas(
     Returns:
       The mean over tokens of `(V_t - sg(Y_t))^2 / 2`, plus `(value_after - r)^2 / 2` on last actions.
     """
-    loss = _regression(value - stop_gradient(lambda_returns(reward, value, mask, gamma=gamma, lam=lam)), mask)
+    loss = _regression(value - stop_gradient(mdp.lambda_returns(reward, value, mask, gamma=gamma, lam=lam)), mask)
     if value_after is None:
         return loss
-    return loss + _regression(jnp.where(is_last(mask), value_after - reward, 0), mask)
+    return loss + _regression(jnp.where(mdp.is_last(mask), value_after - reward, 0), mask)
 
 
 @check_shapes
@@ -348,6 +335,6 @@ def success_critic(value_after: jax.Array, reward: jax.Array, mask: jax.Array) -
     Returns:
       With v the `value_after`, the mean over tokens of `-R log sigmoid(v) - (1 - R) log sigmoid(-v)`.
     """
-    success = masked_sum(reward, mask)[..., None]
+    success = mdp.masked_sum(reward, mask)[..., None]
     success = jnp.where((success >= 0) & (success <= 1), success, jnp.nan)
-    return token_mean(optax.sigmoid_binary_cross_entropy(jnp.where(mask, value_after, 0), success), mask)
+    return mdp.token_mean(optax.sigmoid_binary_cross_entropy(jnp.where(mask, value_after, 0), success), mask)

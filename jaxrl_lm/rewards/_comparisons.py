@@ -10,17 +10,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm.mdp import (
-    any_differ,
-    implicit_return,
-    implicit_reward,
-    masked_mean,
-    masked_sum,
-    mean_where,
-    pairwise_gaps,
-    real_pairs,
-    standardized,
-)
+from jaxrl_lm import mdp
 from jaxrl_lm.rewards._shaping import on_last_action, own_samples, scale_episodes
 from jaxrl_lm.signatures import check_range, check_shapes
 
@@ -40,7 +30,7 @@ def majority_vote(answer: jax.Array, mask: jax.Array) -> jax.Array:
     """
     chex.assert_shape(answer, mask.shape[:2])
     voters = jnp.any(mask, -1) & (answer >= 0)
-    votes = ((pairwise_gaps(answer) == 0) & voters[:, :, None] & voters[:, None, :]).sum(-1)
+    votes = ((mdp.pairwise_gaps(answer) == 0) & voters[:, :, None] & voters[:, None, :]).sum(-1)
     most = votes.max(-1, keepdims=True)
     winners = voters & (votes == most)
     return on_last_action(winners * most / jnp.maximum(winners.sum(-1, keepdims=True), 1), mask)
@@ -60,7 +50,7 @@ def z_score(reward: jax.Array, mask: jax.Array, *, eps: float = 1e-4) -> jax.Arr
     check_range(0, eps=eps)
     if mask.shape[1] < 2:
         raise ValueError("a group of one has nothing to compare with: set group_size to 2 or more")
-    return on_last_action(standardized(masked_sum(reward, mask), jnp.any(mask, -1), -1, eps=eps, ddof=0), mask)
+    return on_last_action(mdp.standardized(mdp.masked_sum(reward, mask), jnp.any(mask, -1), -1, eps=eps, ddof=0), mask)
 
 
 @check_shapes
@@ -76,10 +66,10 @@ def unlikeliness(reward: jax.Array, old_logp: jax.Array, mask: jax.Array, *, str
       `[B, G, T]`, `r_t (1 - strength rank / G)`. A group whose rewards are all equal stays as it is.
     """
     check_range(0, 1, strength=strength)
-    pairs = real_pairs(mask)
-    rank = jnp.where(pairs, (1 + jnp.sign(pairwise_gaps(masked_mean(old_logp, mask)))) / 2, 0).sum(-1)
+    pairs = mdp.real_pairs(mask)
+    rank = jnp.where(pairs, (1 + jnp.sign(mdp.pairwise_gaps(mdp.masked_mean(old_logp, mask)))) / 2, 0).sum(-1)
     size = jnp.maximum(jnp.any(mask, -1).sum(-1, keepdims=True), 1)
-    varied = any_differ(masked_sum(reward, mask), mask)
+    varied = mdp.any_differ(mdp.masked_sum(reward, mask), mask)
     return scale_episodes(reward, jnp.where(varied[:, None], 1 - strength * rank / size, 1), mask)
 
 
@@ -94,7 +84,7 @@ def bradley_terry(reward: jax.Array, mask: jax.Array, *, scale: float = 1.0) -> 
     Returns:
       `[B, G, G]`, `P_ij = sigmoid(scale (R_i - R_j))`.
     """
-    return jax.nn.sigmoid(scale * pairwise_gaps(masked_sum(reward, mask)))
+    return jax.nn.sigmoid(scale * mdp.pairwise_gaps(mdp.masked_sum(reward, mask)))
 
 
 @check_shapes
@@ -107,7 +97,7 @@ def hard_preference(reward: jax.Array, mask: jax.Array) -> jax.Array:
     Returns:
       `[B, G, G]`, `P_ij = (1 + sign(R_i - R_j)) / 2`, so a tie gives 1/2.
     """
-    return (1 + jnp.sign(pairwise_gaps(masked_sum(reward, mask)))) / 2
+    return (1 + jnp.sign(mdp.pairwise_gaps(mdp.masked_sum(reward, mask)))) / 2
 
 
 @check_shapes
@@ -122,7 +112,7 @@ def win_rate(preference: jax.Array, mask: jax.Array) -> jax.Array:
       `[B, G]`, `mean_j P_ij` over the group's real episodes, with `P_ii = 1/2`.
     """
     real = jnp.any(mask, -1)
-    wins = jnp.where(real_pairs(mask), preference, 0).sum(-1) + real / 2
+    wins = jnp.where(mdp.real_pairs(mask), preference, 0).sum(-1) + real / 2
     return wins / jnp.maximum(real.sum(-1, keepdims=True), 1)
 
 
@@ -137,7 +127,7 @@ def self_reward(previous_logp: jax.Array, ref_logp: jax.Array, mask: jax.Array) 
     Returns:
       `[B, G, T]`, the previous iterate's implicit reward `log previous - log ref`.
     """
-    return implicit_reward(previous_logp, ref_logp, mask, beta=1.0)
+    return mdp.implicit_reward(previous_logp, ref_logp, mask, beta=1.0)
 
 
 @check_shapes
@@ -156,13 +146,14 @@ def rank_consistency(
     """
 
     def ranking(logp: jax.Array) -> jax.Array:
-        return jnp.where(real_pairs(mask), jnp.sign(pairwise_gaps(implicit_return(logp, ref_logp, mask))), 0)
+        returns = mdp.implicit_return(logp, ref_logp, mask)
+        return jnp.where(mdp.real_pairs(mask), jnp.sign(mdp.pairwise_gaps(returns)), 0)
 
     now, before = ranking(previous_logp), ranking(earlier_logp)
     scale = jnp.sqrt(jnp.abs(now).sum((1, 2)) * jnp.abs(before).sum((1, 2)))
     tau = (now * before).sum((1, 2)) / jnp.maximum(scale, 1)
     if not per_prompt:
-        tau = jnp.full_like(tau, mean_where(tau, scale > 0))
+        tau = jnp.full_like(tau, mdp.mean_where(tau, scale > 0))
     return (1 + tau) / 2
 
 
@@ -184,7 +175,7 @@ def _term_means(reward_terms: jax.Array, counted: jax.Array) -> tuple[jax.Array,
     """Each term's mean over the `counted` episodes, and whether any of them has that term."""
     chex.assert_rank(reward_terms, 3)
     known = counted[..., None] & ~jnp.isnan(reward_terms)
-    return mean_where(reward_terms, known, (0, 1)), known.any((0, 1))
+    return mdp.mean_where(reward_terms, known, (0, 1)), known.any((0, 1))
 
 
 @check_shapes
@@ -220,7 +211,7 @@ def normalized_sum(
     check_range(0, eps=eps)
     chex.assert_rank(mask, 3)
     known = jnp.any(mask, -1)[..., None] & ~jnp.isnan(reward_terms)
-    return weighted_sum(standardized(reward_terms, known, 1, eps=eps), mask, weights=weights)
+    return weighted_sum(mdp.standardized(reward_terms, known, 1, eps=eps), mask, weights=weights)
 
 
 class _Multipliers(NamedTuple):

@@ -7,17 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxrl_lm.mdp import (
-    OWN,
-    Comparison,
-    at_last_action,
-    implicit_reward,
-    is_last,
-    kl_k1,
-    masked_sum,
-    mean_where,
-    safe_scale,
-)
+from jaxrl_lm import mdp
 from jaxrl_lm.signatures import check_range, check_shapes
 
 _MAX_KL_ERROR = 0.2  # The relative distance from the target KL beyond which `adaptive_kl` reacts no faster.
@@ -27,7 +17,7 @@ _NEVER = jnp.iinfo(jnp.int32).max  # Stands for "no episode" in a minimum.
 
 def on_last_action(outcome: jax.Array, mask: jax.Array) -> jax.Array:
     """Puts each episode's `[B, G]` outcome on its last action, as a `[B, G, T]` reward. Filler gets none."""
-    return jnp.where(is_last(mask), outcome[..., None], 0)
+    return jnp.where(mdp.is_last(mask), outcome[..., None], 0)
 
 
 def scale_episodes(reward: jax.Array, factor: jax.Array, mask: jax.Array) -> jax.Array:
@@ -37,7 +27,7 @@ def scale_episodes(reward: jax.Array, factor: jax.Array, mask: jax.Array) -> jax
 
 def own_samples(mask: jax.Array, kind: jax.Array | None) -> jax.Array:
     """`[B, G]`, true for the episodes that statistics of the policy may count: neither filler nor auxiliary."""
-    return jnp.any(mask, -1) & (True if kind is None else kind == OWN)
+    return jnp.any(mask, -1) & (True if kind is None else kind == mdp.OWN)
 
 
 @check_shapes
@@ -48,7 +38,7 @@ def kl_penalty(
     mask: jax.Array,
     *,
     beta: ArrayLike = 0.05,
-    estimator: Comparison = kl_k1,
+    estimator: mdp.Comparison = mdp.kl_k1,
 ) -> jax.Array:
     """Charges each action for its KL from the reference (Ziegler et al., 2019, arXiv:1909.08593).
 
@@ -122,7 +112,7 @@ def adaptive_kl(
     check_range(0, 1, rate=rate)
     own = own_samples(mask, kind)
     strength = jnp.asarray(beta * state.factor)
-    kl = mean_where(masked_sum(kl_k1(old_logp, ref_logp, mask), mask), own)
+    kl = mdp.mean_where(mdp.masked_sum(mdp.kl_k1(old_logp, ref_logp, mask), mask), own)
     error = jnp.where(own.any(), jnp.clip(kl / target - 1, -_MAX_KL_ERROR, _MAX_KL_ERROR), 0)
     result = kl_penalty(reward, old_logp, ref_logp, mask, beta=strength)
     return result, _Controller(state.factor * (1 + rate * error), strength)
@@ -149,7 +139,7 @@ def dpo_credit(
       `[B, G, T]`, `r_t + clip(beta (log teacher - log ref), -clip, clip)`.
     """
     check_range(0, clip=clip)
-    credit = jnp.clip(implicit_reward(teacher_logp, ref_logp, mask, beta=beta), -clip, clip)
+    credit = jnp.clip(mdp.implicit_reward(teacher_logp, ref_logp, mask, beta=beta), -clip, clip)
     return jnp.where(mask, reward, 0) + credit
 
 
@@ -204,7 +194,7 @@ def hapo(
     """
     length = mask.sum(-1)
     shortest = jnp.asarray(state)[prompt_id][:, None]
-    correct = (length > 0) & (masked_sum(reward, mask) > threshold)
+    correct = (length > 0) & (mdp.masked_sum(reward, mask) > threshold)
     # As a sine, it is exactly 0 at L = h.
     cosine = jnp.sin(jnp.pi / 2 * jnp.maximum(1 - length / jnp.maximum(shortest, 1), -1))
     bonus = jnp.where(shortest > 0, jnp.where(correct, jnp.maximum(cosine, floor), jnp.minimum(cosine, 0)), 0)
@@ -240,10 +230,10 @@ def otc(
       `[B, G, T]`, `alpha r_t sin(pi k / (k + n))`, or `alpha r_t cos(pi k / (2 k + smoothing))` where n is 0.
     """
     check_range(0, smoothing=smoothing)
-    calls = at_last_action(turn, mask)
+    calls = mdp.at_last_action(turn, mask)
     if tool_calls is not None:
         calls = jnp.maximum(calls, tool_calls)
-    correct = jnp.any(mask, -1) & (masked_sum(reward, mask) > threshold)
+    correct = jnp.any(mask, -1) & (mdp.masked_sum(reward, mask) > threshold)
     fewest = jnp.where(correct.any(-1) & use_group, jnp.where(correct, calls, _NEVER).min(-1), 0)[:, None]
     alone = jnp.where(calls > 0, jnp.cos(jnp.pi * calls / (2 * calls + smoothing)), 1)
     compared = jnp.sin(jnp.pi * calls / jnp.maximum(calls + fewest, 1))
@@ -283,11 +273,11 @@ def running_normalize(
       `[B, G, T]` with `clip((R - mean) / std, -clip, clip)` on the last action, and the new state.
     """
     check_range(0, clip=clip)
-    total, own = masked_sum(reward, mask), own_samples(mask, kind)
+    total, own = mdp.masked_sum(reward, mask), own_samples(mask, kind)
     largest = jnp.where(own, jnp.abs(total), 0).max()
     swamped = own.any() & (state.std / _SWAMPED > jnp.maximum(largest, 1))
     state = _Moments(*(jnp.where(swamped, 0, x) for x in state))
-    scale = safe_scale(jnp.stack([largest, state.mean, state.std]), jnp.array(True))[0]
+    scale = mdp.safe_scale(jnp.stack([largest, state.mean, state.std]), jnp.array(True))[0]
     total, old_mean, old_std = total / scale, state.mean / scale, state.std / scale
     count = state.episodes + own.sum()
     # Distances from a reward that was seen are exactly 0 for equal rewards, so no rounding error is scaled up.
@@ -303,13 +293,13 @@ def running_normalize(
 def _leads(reward: jax.Array, ref_rewards: jax.Array, mask: jax.Array) -> jax.Array:
     """`[B, G, N]`, each episode's total less each of the reference's."""
     chex.assert_shape(ref_rewards, (len(mask), None))
-    return masked_sum(reward, mask)[..., None] - ref_rewards[:, None]
+    return mdp.masked_sum(reward, mask)[..., None] - ref_rewards[:, None]
 
 
 def _mean_win(wins: jax.Array, ref_rewards: jax.Array) -> jax.Array:
     """Averages `[B, G, N]` wins over the reference's samples that have a reward. It is 1/2 if none has."""
     known = jnp.broadcast_to(~jnp.isnan(ref_rewards)[:, None], wins.shape)
-    return jnp.where(known.any(-1), mean_where(wins, known, -1), 0.5)
+    return jnp.where(known.any(-1), mdp.mean_where(wins, known, -1), 0.5)
 
 
 @check_shapes
