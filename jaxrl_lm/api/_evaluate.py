@@ -147,8 +147,11 @@ def evaluate(
     policy = dataclasses.replace(policy, tokenizer=policy.tokenizer.with_template_defaults(variables))
     if not has_env:
         resolve_chat(chat, [table], policy.tokenizer.has_template)
-    if "max_new_tokens" not in decoding:
-        options = _with_default_lengths(options, policy, has_env)
+    if "max_new_tokens" not in decoding:  # The default lengths depend on the model's context.
+        check_arguments(LENGTH, max_length=options.max_length)
+        default_length, max_new_tokens = choose_lengths(policy, options.max_length, None)
+        max_length = default_length if has_env else options.max_length
+        options = dataclasses.replace(options, max_new_tokens=max_new_tokens, max_length=max_length)
     [grader] = build_graders(config.reward, policy, check_stop_ids(policy, options.stop_ids), [table])
     if grader.pairwise:
         raise UserError("A pairwise judge's win rates within a group always average 1/2. Give a reward that scores.")
@@ -201,14 +204,6 @@ def _decoding_arguments(past: PastRun | None, given: Mapping[str, Any], has_env:
     if past and given.get("max_new_tokens") and not given.get("max_length") and not has_env:
         arguments["max_length"] = None  # Within the run's limit, longer responses would truncate the prompts.
     return arguments
-
-
-def _with_default_lengths(options: DecodingOptions, model: Model, has_env: bool) -> DecodingOptions:
-    """Fills in the default lengths, which depend on the model's context."""
-    check_arguments(LENGTH, max_length=options.max_length)
-    limit, max_new_tokens = choose_lengths(model, options.max_length, None)
-    max_length = limit if has_env else options.max_length
-    return dataclasses.replace(options, max_new_tokens=max_new_tokens, max_length=max_length)
 
 
 def _choose_ks(k: Any, options: DecodingOptions) -> list[int]:

@@ -11,22 +11,14 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
+from jaxrl_lm import runtime
 from jaxrl_lm.api._loading import ModelLike, as_list, as_model, check_arguments, for_inference, read_prompts
 from jaxrl_lm.config import COUNT, IDS, LENGTH, NATURAL, NOT_NEGATIVE, Kind, function_name, is_number, load_function
 from jaxrl_lm.data import DataRow, Example, Table, encode, resolve_chat
 from jaxrl_lm.errors import UserError, say
 from jaxrl_lm.judges import RewardFunction
 from jaxrl_lm.models import Text, Tokenizer
-from jaxrl_lm.runtime import (
-    Model,
-    TrajectoryGroup,
-    check_context,
-    check_same_tokens,
-    check_stop_ids,
-    on_cpu,
-    power_of_two,
-    round_up,
-)
+from jaxrl_lm.runtime import Model, TrajectoryGroup
 from jaxrl_lm.sampling import DrawSettings, Engine, Request, Sample, check_allowed
 from jaxrl_lm.search import ILQL, RMOD, Beam, BestOfN, DeAL, Grounded, Mixture, Search, Searcher, without_trace_cache
 
@@ -119,7 +111,7 @@ def generate(
         if len(examples) < count:  # The results would not line up with the prompts.
             advice = "Shorten it, or lower max_new_tokens."
             raise UserError(f"A prompt is too long for the model. {advice} {table.summary()}")
-    stop_ids = check_stop_ids(model, stop_ids)
+    stop_ids = runtime.check_stop_ids(model, stop_ids)
     search_reward = functools.partial(score_tokens, functions, model.tokenizer, stop_ids) if functions else None
     results = []
     for batch in decoding.decode(model, examples, search_reward):
@@ -234,7 +226,7 @@ class DecodingOptions:
             raise UserError("Each reward takes over from a critic once a response is finished. Give as many of both.")
 
     def max_prompt_length(self, model: Model) -> int:
-        limit = check_context(model, self.max_length, default=model.decoder.config.context_length)
+        limit = runtime.check_context(model, self.max_length, default=model.decoder.config.context_length)
         if limit <= self.max_new_tokens:
             bound = f"max_length={limit}" if self.max_length else f"the model's context of {limit} tokens"
             raise UserError(f"max_new_tokens must be below {bound}.")
@@ -242,8 +234,8 @@ class DecodingOptions:
 
     def prompts_at_once(self, model: Model, prompts: int) -> int:
         """`batch_size`. By default an accelerator is offered all the prompts, and its memory bounds the slots."""
-        takes_all = not (self.search or self.guide or on_cpu(model.mesh))
-        return self.batch_size or (power_of_two(prompts, BATCH_SIZE) if takes_all else BATCH_SIZE)
+        takes_all = not (self.search or self.guide or runtime.on_cpu(model.mesh))
+        return self.batch_size or (runtime.power_of_two(prompts, BATCH_SIZE) if takes_all else BATCH_SIZE)
 
     def encode(self, table: Table, model: Model) -> list[Example]:
         """Tokenizes the prompts, and says if any were truncated or left out."""
@@ -262,7 +254,7 @@ class DecodingOptions:
             if not isinstance(critic, str | os.PathLike | Model):
                 raise UserError(f"critic must be a model or a function, not {critic!r}.")
             model = as_model(critic, like=policy)
-            check_same_tokens(policy, model, max_length, "The critic")
+            runtime.check_same_tokens(policy, model, max_length, "The critic")
             if model.params.get("heads", {}).keys() - model.head_info.keys():
                 say(f"The critic {model.folder} does not say how its heads were trained, so their fit is not checked.")
             if model.mesh != policy.mesh:
@@ -279,7 +271,7 @@ class DecodingOptions:
         """
         vocab_size = model.decoder.config.vocab_size
         check_allowed(self.allowed, vocab_size)
-        width = min(round_up(max(len(x.group.prompt) for x in examples), 16), self.max_prompt_length(model))
+        width = min(runtime.round_up(max(len(x.group.prompt) for x in examples), 16), self.max_prompt_length(model))
         critics = [without_trace_cache(x) for x in self.load_critics(model, width + self.max_new_tokens)]
         guide, root = without_trace_cache(self.guide), self._root_key()
         keys = [root, *(jax.random.fold_in(root, 2**31 + i) for i in range(1, repeats))]
@@ -299,7 +291,7 @@ class DecodingOptions:
             shape=(size, width),
             samples=self.samples,
             max_new_tokens=self.max_new_tokens,
-            stop_ids=check_stop_ids(model, self.stop_ids),
+            stop_ids=runtime.check_stop_ids(model, self.stop_ids),
             has_reward=reward is not None,
         )
         for first in tqdm(range(0, len(examples), size), unit="batch", delay=5, leave=False):
@@ -309,18 +301,18 @@ class DecodingOptions:
                 yield _DecodedBatch(batch, *searcher([x.group.prompt for x in batch], key, first, batch_reward))
 
     def _build_engine(self, model: Model, guide: Any, critics: Sequence[Any], prompts: int, width: int) -> Engine:
-        max_length = power_of_two(width + self.max_new_tokens, _MIN_ENGINE_LENGTH)
+        max_length = runtime.power_of_two(width + self.max_new_tokens, _MIN_ENGINE_LENGTH)
         size = self.prompts_at_once(model, prompts)
         sequences = size * self.samples
-        if on_cpu(model.mesh):  # A CPU gains little from more than a few groups at once.
+        if runtime.on_cpu(model.mesh):  # A CPU gains little from more than a few groups at once.
             sequences = max(size, self.samples * (1 if self.batch_size else 4))
         if guide is not None:  # A guide may multiply the work of every slot.
-            sequences = min(sequences, power_of_two(prompts * self.samples, 1))
+            sequences = min(sequences, runtime.power_of_two(prompts * self.samples, 1))
         return Engine(
             model,
             sequences=sequences,
             max_length=min(max_length, model.decoder.config.context_length),
-            stop_ids=check_stop_ids(model, self.stop_ids),
+            stop_ids=runtime.check_stop_ids(model, self.stop_ids),
             guide=guide,
             critics=critics,
             max_new_tokens=self.max_new_tokens,

@@ -12,7 +12,7 @@ import jax
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from jaxrl_lm import models
+from jaxrl_lm import models, runtime, training
 from jaxrl_lm.config import (
     DATA,
     MODEL,
@@ -23,39 +23,12 @@ from jaxrl_lm.config import (
     load_function,
     make_config,
     source_digests,
-    template_variables,
 )
 from jaxrl_lm.data import Table, digest, read_table
 from jaxrl_lm.errors import UserError, advising, say
 from jaxrl_lm.hosts import in_lockstep
-from jaxrl_lm.runtime import (
-    Model,
-    bytes_per_device,
-    candidate_meshes,
-    describe_mesh,
-    describe_model,
-    device_memory,
-    forward_bytes,
-    load_model,
-    load_weights,
-    make_mesh,
-    on_cpu,
-    shardings_of,
-    usable_memory,
-    use_compilation_cache,
-    with_heads,
-    with_shardings,
-)
-from jaxrl_lm.training import (
-    POLICY,
-    SHOWN_TOKENS,
-    Checkpoints,
-    RunFolder,
-    code_edits,
-    complete_steps,
-    with_recorded_adapter,
-    with_task,
-)
+from jaxrl_lm.runtime import Model, device_memory
+from jaxrl_lm.training import POLICY, SHOWN_TOKENS, Checkpoints, RunFolder
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -79,7 +52,7 @@ def on_all_hosts(fn: Callable[P, R]) -> Callable[P, R]:
                 f"This job has {jax.process_count()} hosts, which have not been joined. Add --distributed or, in "
                 "Python, call jax.distributed.initialize() first."
             )
-        use_compilation_cache()
+        runtime.use_compilation_cache()
         meshes = [x.mesh for x in (*args, *kwargs.values()) if isinstance(x, Model)]
         with in_lockstep(jax.process_count() > 1 and all(mesh.is_multi_process for mesh in meshes)):
             return fn(*args, **kwargs)
@@ -122,13 +95,13 @@ def as_model(
         mesh, compute_dtype = _choose_mesh_and_dtype(model, compute_dtype, max_length)
     else:
         mesh, compute_dtype = like.mesh, like.decoder.dtype.name
-    if on_cpu(mesh):
-        return load_model(model, mesh=mesh, compute_dtype=compute_dtype)
-    abstract, folder = describe_model(model, mesh, compute_dtype), models.locate_model(model)
-    abstract = with_heads(abstract, models.stored_heads(folder))
+    if runtime.on_cpu(mesh):
+        return runtime.load_model(model, mesh=mesh, compute_dtype=compute_dtype)
+    abstract, folder = runtime.describe_model(model, mesh, compute_dtype), models.locate_model(model)
+    abstract = runtime.with_heads(abstract, models.stored_heads(folder))
     abstract = dataclasses.replace(abstract, head_info=models.read_head_info(folder))
     if (folder / models.ADAPTER_CONFIG).is_file():  # An adapter is merged in float32, and the sum is cast.
-        return abstract.with_params(models.cast_matrices(load_weights(model, abstract), abstract.decoder.dtype))
+        return abstract.with_params(models.cast_matrices(runtime.load_weights(model, abstract), abstract.decoder.dtype))
     return abstract.with_params(models.load_params(folder, abstract.decoder.config, _inference_shapes(abstract)))
 
 
@@ -140,25 +113,25 @@ def _choose_mesh_and_dtype(
     The mesh is the first that holds the model and a reference while it reads a row. An engine has its own layout.
     """
     if (memory := device_memory()) is None:
-        return make_mesh(), compute_dtype or "float32"
+        return runtime.make_mesh(), compute_dtype or "float32"
     compute_dtype = compute_dtype or "bfloat16"
     config = models.read_decoder_config(models.locate_model(path, weights=False))
     row_length = min(max_length or _DEFAULT_ROW_LENGTH, config.context_length)
 
     def needed_bytes(mesh: Mesh) -> int:
-        model = describe_model(path, mesh, compute_dtype, shapes_only=True)
-        return 2 * bytes_per_device(_inference_shapes(model)) + forward_bytes(model, row_length)
+        model = runtime.describe_model(path, mesh, compute_dtype, shapes_only=True)
+        return 2 * runtime.bytes_per_device(_inference_shapes(model)) + runtime.forward_bytes(model, row_length)
 
-    meshes = list(candidate_meshes(config, jax.devices()))
-    mesh = next((x for x in meshes if needed_bytes(x) <= usable_memory(memory)), meshes[-1])
-    say(f"Running {path} in {compute_dtype}, on the mesh {describe_mesh(mesh)}.")
+    meshes = list(runtime.candidate_meshes(config, jax.devices()))
+    mesh = next((x for x in meshes if needed_bytes(x) <= runtime.usable_memory(memory)), meshes[-1])
+    say(f"Running {path} in {compute_dtype}, on the mesh {runtime.describe_mesh(mesh)}.")
     return mesh, compute_dtype
 
 
 def _inference_shapes(model: Model) -> models.Params:
     """The abstract parameters with their matrices in the compute dtype, which changes no output."""
     shapes = jax.eval_shape(lambda params: models.cast_matrices(params, model.decoder.dtype), model.params)
-    return with_shardings(shapes, shardings_of(model.params))
+    return runtime.with_shardings(shapes, runtime.shardings_of(model.params))
 
 
 def restore_role(
@@ -169,17 +142,17 @@ def restore_role(
     heads = record["heads"]
     if role not in heads:
         raise UserError(f"The run in {folder.path} trained no role {role}. It has: {', '.join(heads)}.")
-    steps = complete_steps(folder.checkpoints)
+    steps = training.complete_steps(folder.checkpoints)
     if not steps:
         raise UserError(f"The run in {folder.path} has no checkpoint yet.")
     if step is not None and step not in steps:
         raise UserError(f"{folder.path} has no checkpoint of step {step}. It has: {', '.join(map(str, steps))}.")
-    model = describe_model(folder.base_of(role), mesh or make_mesh(), compute_dtype)
+    model = runtime.describe_model(folder.base_of(role), mesh or runtime.make_mesh(), compute_dtype)
     if role == POLICY:
-        model = with_task(model, record["config"])
-    model = with_heads(model, heads[role])
+        model = training.with_task(model, record["config"])
+    model = runtime.with_heads(model, heads[role])
     if record.get("lora"):
-        model = with_recorded_adapter(model, record["lora"][role])
+        model = training.with_recorded_adapter(model, record["lora"][role])
     head_info = models.head_info_from_json(record.get("head_meanings", {}).get(role, {}))
     model = dataclasses.replace(model, head_info=head_info)
     with Checkpoints(folder.checkpoints) as checkpoints:
@@ -229,7 +202,7 @@ class PastRun:
         """Loads the policy of a checkpoint, by default the last, or the final model if the checkpoints are gone."""
         folder = self._folder
         dtype = "float32" if jax.default_backend() == "cpu" else self.config.compute_dtype
-        if step is None and folder.model.is_dir() and not complete_steps(folder.checkpoints):
+        if step is None and folder.model.is_dir() and not training.complete_steps(folder.checkpoints):
             model = as_model(folder.model, compute_dtype=dtype)
         else:
             model = restore_role(folder, step, POLICY, *_choose_mesh_and_dtype(folder.base_of(POLICY), dtype))
@@ -238,8 +211,7 @@ class PastRun:
                 base = models.load_backbone(model.base.folder(), model.decoder.config, shapes)
                 model = model.with_params(models.combine_params(model.params, base))
         model.tokenizer.date = datetime.date.fromisoformat(self._record["date"])
-        tokenizer = model.tokenizer.with_template_defaults(template_variables(self.config.data))
-        return dataclasses.replace(model, tokenizer=tokenizer)
+        return model
 
     def reference(self) -> str:
         """The path of the weights with which the run's reference began."""
@@ -259,7 +231,9 @@ class PastRun:
                 fn = load_function(name, key) if key in self._record["code"] else None
             except UserError as error:
                 raise UserError(f"The run's {key} cannot be loaded. {error} {fix}") from error
-            is_edited = fn is not None and code_edits(self._record, key, code_fingerprint(fn), source_digests(fn))
+            is_edited = fn is not None and training.code_edits(
+                self._record, key, code_fingerprint(fn), source_digests(fn)
+            )
             weights = self._record["weights"].get(key)
             if is_edited or (weights and models.fingerprint_weights(models.locate_model(name)) not in (None, weights)):
                 raise UserError(f"The run's {key}, {name}, is not as it was in the run. {fix}")

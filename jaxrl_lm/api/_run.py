@@ -13,20 +13,7 @@ from tqdm.auto import tqdm
 from jaxrl_lm import rollouts
 from jaxrl_lm.api._generate import BATCH_SIZE, DecodingOptions
 from jaxrl_lm.api._loading import ModelLike, as_model, check_arguments, for_inference, read_prompts
-from jaxrl_lm.config import (
-    COUNT,
-    FLAG,
-    IDS,
-    KEYS,
-    LENGTH,
-    NATURAL,
-    NOT_NEGATIVE,
-    POSITIVE,
-    flatten,
-    function_name,
-    load_function,
-    resolve,
-)
+from jaxrl_lm.config import COUNT, FLAG, KEYS, LENGTH, NATURAL, POSITIVE, flatten, function_name, load_function, resolve
 from jaxrl_lm.data import Data, DataRow, Example, Table, encode, read_table, resolve_chat
 from jaxrl_lm.envs import EnvFactory
 from jaxrl_lm.errors import UserError, say
@@ -64,11 +51,10 @@ class _RunOptions:
     state: dict[Any, Any] | None = None
 
     def __post_init__(self) -> None:
-        check_arguments(COUNT, **{x: getattr(self, x) for x in ("group_size", "max_new_tokens", "slots", "max_calls")})
-        check_arguments(LENGTH, max_length=self.max_length)
-        check_arguments(NOT_NEGATIVE, temperature=self.temperature)
+        shared = {x: getattr(self, x) for x in ("max_new_tokens", "max_length", "temperature", "stop_ids")}
+        DecodingOptions(**shared).check([])
+        check_arguments(COUNT, group_size=self.group_size, slots=self.slots, max_calls=self.max_calls)
         check_arguments(POSITIVE, timeout=self.timeout)
-        check_arguments(IDS, stop_ids=self.stop_ids)
         check_arguments(FLAG, chat=self.chat)
 
 

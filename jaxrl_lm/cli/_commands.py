@@ -97,7 +97,8 @@ def generate(
         raise UserError("Give either a FILE of prompts or --prompt TEXT.")
     if reward_label and not reward_model:
         raise UserError("--reward-label needs --reward-model.")
-    options |= _search_and_guide(options, settings) | {"columns": _section(settings, "columns")}
+    options |= {x: _build_search_or_guide(x, options.get(x), _section(settings, x)) for x in ("search", "guide")}
+    options["columns"] = _section(settings, "columns")
     if reward_model:
         options["reward"] = [*options.get("reward", ()), jaxrl_lm.Classifier(reward_model, reward_label)]
     _print_json(
@@ -120,7 +121,8 @@ def evaluate(
         if name in options:
             section["fn"] = options[name]
         options[name] = section or None
-    options |= _search_and_guide(options, settings) | {"columns": _section(settings, "columns") or None}
+    options |= {x: _build_search_or_guide(x, options.get(x), _section(settings, x)) for x in ("search", "guide")}
+    options["columns"] = _section(settings, "columns") or None
     path = options.pop("out", None) or unused_path(as_path(os.path.join(options.get("run", ""), "eval_samples.jsonl")))
     result = jaxrl_lm.evaluate(model=model and _model_in_dtype(model, compute_dtype), out=path, **options)
     _print_json({"metric": name, **x} for name, x in result.metrics.items())
@@ -222,10 +224,6 @@ def _overrides(settings: _Settings) -> dict[str, Any]:
     from jaxrl_lm.config import parse_value
 
     return {key: parse_value(key, text) for key, text in _section(settings, "config").items()}
-
-
-def _search_and_guide(options: Mapping[str, Any], settings: _Settings) -> dict[str, Any]:
-    return {x: _build_search_or_guide(x, options.get(x), _section(settings, x)) for x in ("search", "guide")}
 
 
 def _build_search_or_guide(kind: str, name: str | None, texts: Mapping[str, str]) -> Any:

@@ -145,7 +145,8 @@ def _supervise(supervisor: Supervisor, workdir: str, *, exists: bool, deletes: b
 def _print_run(
     target: Target, spec: TpuSpec, bundle: Bundle, labels: Labels, watchdog: Path | None, options: RunOptions
 ) -> None:
-    workers = Workers(target, target.nodes(spec.slices))
+    nodes = [target.name] if spec.slices == 1 else [f"{target.name}-{i}" for i in range(spec.slices)]
+    workers = Workers(target, nodes)
     report = workers.call("report")
     _print_lookup(target)
     if options.iam_check:

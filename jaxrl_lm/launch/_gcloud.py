@@ -207,9 +207,6 @@ class Target:
     def describe_project(self) -> Command:
         return ["gcloud", "compute", "project-info", "describe", *self.project_flags, "--format=json", "--quiet"]
 
-    def nodes(self, slices: int) -> list[str]:
-        return [self.name] if slices == 1 else [f"{self.name}-{i}" for i in range(slices)]
-
     @property
     def _worker_flags(self) -> list[str]:
         return ["--worker=all", "--internal-ip"] if self.internal_ip else ["--worker=all"]
