@@ -23,20 +23,8 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from jaxrl_lm.answers._final import (
-    CURRENCIES,
-    MATH_WORDS,
-    MAX_ANSWER_LENGTH,
-    SCALES,
-    TEXT_COMMAND,
-    Completion,
-    after_reasoning,
-    final_answer,
-    final_answers,
-    last_reply,
-    marked_answer,
-    without_delimiters,
-)
+from jaxrl_lm.answers import _final
+from jaxrl_lm.answers._final import CURRENCIES, MATH_WORDS, SCALES, TEXT_COMMAND, Completion, final_answers, last_reply
 from jaxrl_lm.errors import UserError
 
 # For numbers.
@@ -130,13 +118,13 @@ def _read_label(label: Any) -> str:
         raise _label_error(label, "is not finite")
     if isinstance(label, float) and not label.is_integer():
         return f"{label:.15g}"  # Without the noise of binary fractions, as in 0.1 + 0.2.
-    text = after_reasoning(str(label))
-    answer = marked_answer(text)
+    text = _final.after_reasoning(str(label))
+    answer = _final.marked_answer(text)
     if answer is None:
-        answer = without_delimiters(text)
+        answer = _final.without_delimiters(text)
     if not answer:
         raise _label_error(label, "is empty or unfinished")
-    if len(answer) > MAX_ANSWER_LENGTH:
+    if len(answer) > _final.MAX_ANSWER_LENGTH:
         raise _label_error(label, r"is too long. Give the answer alone, or put it in \boxed{}")
     return answer
 
@@ -151,7 +139,7 @@ def final_number(text: str, *, cut_off: bool = False, in_reasoning: bool = False
     >>> final_number(r"\boxed{\sqrt{7}}"), final_number("The answer is 4 or 5.")
     (None, None)
     """
-    answer = final_answer(text, cut_off=cut_off, in_reasoning=in_reasoning)
+    answer = _final.final_answer(text, cut_off=cut_off, in_reasoning=in_reasoning)
     return None if answer is None else _normal_number(answer)
 
 
@@ -187,7 +175,7 @@ def expected_number(label: Any) -> str:
 
 def _normal_number(answer: str) -> str | None:
     """One number as a decimal without spare zeros, or in lowest terms if no decimal is exact. Otherwise None."""
-    if len(answer) > MAX_ANSWER_LENGTH:
+    if len(answer) > _final.MAX_ANSWER_LENGTH:
         return None
     for pattern, plain in _SPELLINGS:
         answer = pattern.sub(plain, answer)
@@ -200,11 +188,6 @@ def _normal_number(answer: str) -> str | None:
     context = Context(prec=10 * _MAX_DIGITS)
     decimal = context.divide(Decimal(value.numerator), Decimal(value.denominator))
     return str(value) if context.flags[Inexact] else f"{decimal:f}"
-
-
-def _is_unit(text: str) -> bool:
-    """Whether the words after a value are a unit, and so do not change it."""
-    return _UNIT.fullmatch(" " + text.strip()) is not None
 
 
 def _right_side(text: str) -> str:
@@ -300,7 +283,7 @@ def _as_latex(answer: str) -> str:
     if number is not None:
         return number + (r"\%" if _PERCENT.search(answer) else "")
     unit = _TRAILING_WORDS.search(answer)
-    if unit and _is_unit(unit["words"] or unit["plain"] or ""):
+    if unit and _UNIT.fullmatch(" " + (unit["words"] or unit["plain"] or "").strip()):
         answer = answer[: unit.start()]
     answer = _PLAIN_PI.sub("π", answer)
     return _UNICODE_ROOT.sub(r"\\sqrt{\1}", answer).translate(_UNICODE_TO_LATEX)

@@ -151,7 +151,8 @@ class RowEncoder:
         # A part of a turn would pass for a whole one without a reward, so it goes too.
         lost_end = False
         for g, (episode, (rewards, terminated)) in enumerate(zip(episodes, row.logged, strict=False)):
-            count = min(_count_whole_turns(episode, len(cut[g].tokens)), len(rewards))
+            lost_turns = (turn for turn in episode.turns[len(cut[g].tokens) :] if turn >= 0)
+            count = min(next(lost_turns, max(episode.turns) + 1), len(rewards))  # How many turns are whole.
             lost_end |= count < len(rewards)
             cut[g] = episode if terminated and count == len(rewards) else _first_turns(episode, count, prompt, limit)
         return TrajectoryGroup(prompt, cut), lost_start, lost_end
@@ -171,7 +172,8 @@ class RowEncoder:
         room += len(tokenizer.encode_prompt(prompt)) - len(whole.prompt)
         kept = without_early_turns(prompt, lambda shorter: len(tokenizer.encode_prompt(shorter)) <= room)
         group = whole if kept == prompt else self._group(row, tokenizer, kept, responses)
-        check_last_turn(len(group.prompt), max(map(_first_turn_length, group.trajectories), default=0), self.max_length)
+        first_turn_ends = (i + 1 for x in group.trajectories for i, turn in enumerate(x.turns) if turn == 0)
+        check_last_turn(len(group.prompt), max(first_turn_ends, default=0), self.max_length)
         return group, kept != prompt
 
     def _group(self, row: DataRow, tokenizer: Tokenizer, prompt: Text, responses: Sequence[Text]) -> TrajectoryGroup:
@@ -313,15 +315,6 @@ def turn_ends(episode: Trajectory) -> list[int]:
     """For each turn, the index of its last action among the episode's actions."""
     runs = itertools.groupby(turn for turn in episode.turns if turn >= 0)
     return [end - 1 for end in itertools.accumulate(len(list(run)) for _, run in runs)]
-
-
-def _first_turn_length(episode: Trajectory) -> int:
-    return max(i + 1 for i, turn in enumerate(episode.turns) if turn == 0)
-
-
-def _count_whole_turns(episode: Trajectory, length: int) -> int:
-    """How many turns end within the first `length` tokens."""
-    return next((turn for turn in episode.turns[length:] if turn >= 0), max(episode.turns) + 1)
 
 
 def _first_turns(episode: Trajectory, count: int, prompt: Sequence[int], limit: int) -> Trajectory:

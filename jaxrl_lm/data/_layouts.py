@@ -147,7 +147,7 @@ def split_transcripts(record: Record) -> bool:
     texts = _whole_texts(record)
     if not texts or not all(map(_TRANSCRIPT_START.match, texts)):
         return False
-    start = _shared_start(texts).rfind(_TRANSCRIPT_REPLY)
+    start = os.path.commonprefix(texts).rfind(_TRANSCRIPT_REPLY)  # noqa: RUF071 (by character is what is meant)
     if start < 0:
         raise NoSharedPromptError(f"the two transcripts must be the same up to a {_TRANSCRIPT_REPLY!r}")
     _split_pair_at(record, start + len(_TRANSCRIPT_REPLY))
@@ -161,7 +161,7 @@ def split_texts(record: Record) -> bool:
         return False
     if keys := [key for key in ("input", "query", "problem", "context") if record.get(key)]:
         raise ValueError(f"'prompt' is missing or null, and {keys[0]!r} may hold it. {HOW_TO_MAP}")
-    shared = _shared_start(texts)
+    shared = os.path.commonprefix(texts)  # noqa: RUF071
     end = len(shared)
     if not all(text[end : end + 1].isspace() or len(text) == end for text in texts):
         # Go back to the start of the word. Scripts from Thai (U+0E00) on may have no spaces, and are cut anywhere.
@@ -176,10 +176,6 @@ def split_texts(record: Record) -> bool:
 def _whole_texts(record: Record) -> list[str]:
     texts = [] if "prompt" in record or "messages" in record else [record.get("chosen"), record.get("rejected")]
     return texts if all(isinstance(x, str) for x in texts) else []  # type: ignore[return-value]
-
-
-def _shared_start(texts: list[str]) -> str:
-    return os.path.commonprefix(texts)  # noqa: RUF071 (by character is what is meant)
 
 
 def _split_pair_at(record: Record, end: int) -> None:
@@ -233,8 +229,9 @@ def missing_from_prompt(row: DataRow, record: Record) -> Iterator[str]:
     for key in (*_records.CONTEXT_KEYS, *_records.CHOICE_KEYS, "instruction", "input", "history", "system_prompt"):
         if key not in record or record[key] == record.get("system"):
             continue
+        later = [x for reply in row.responses if not isinstance(reply, str) for x in reply if x["role"] != "assistant"]
         is_response = any(_texts_in(response) == _texts_in(record[key]) for response in row.responses)
-        if not is_response and not contains(_context_of(row), record[key]):
+        if not is_response and not contains([row.prompt, *later], record[key]):
             yield key
     if not isinstance(row.prompt, str):
         return
@@ -252,12 +249,6 @@ def contains(whole: Any, part: Any) -> bool:
     pieces = _texts_in(part)
     text = " ".join(_texts_in(whole)) if any(pieces) else ""
     return all(piece in text for piece in pieces)
-
-
-def _context_of(row: DataRow) -> list[Any]:
-    """The prompt and the later messages that are not the assistant's."""
-    later = [message for response in row.responses if not isinstance(response, str) for message in response]
-    return [row.prompt, *(message for message in later if message["role"] != "assistant")]
 
 
 def _texts_in(value: Any) -> list[str]:

@@ -181,17 +181,13 @@ class _TableBuilder:
         if not statistics.count:
             raise UserError(f"No usable row is left. {table.summary()}")
         statistics.conclude(self._needs_prompt)
-        rows = LazySequence(self._row, np.arange(statistics.count))
+        rows = LazySequence(lambda i: statistics.finish(self._parse(*self._store[i])[-1]), np.arange(statistics.count))
         table.digest = self._store.digest
         table.rows = rows if table.digest else rows[:]
         if table.digest:
             table.first_of_each_shape = [statistics.finish(row) for row in statistics.first_by_shape.values()]
             table.maybe_tied = statistics.maybe_tied
         return table
-
-    def _row(self, index: int) -> DataRow:
-        *_, row = self._parse(*self._store[index])
-        return self._statistics.finish(row)
 
     def _check_shared_prompts(self) -> None:
         """Refuses data in which most pairs share no prompt: it must be in another column, or have been left out."""
@@ -412,7 +408,7 @@ def _warnings(layout: str, row: DataRow) -> dict[str, bool]:
     return {
         _EMPTY_PROMPT: layout != "plain text" and _is_empty(row.prompt),
         "have an empty response": any(map(_is_empty, row.responses)),
-        "have responses that repeat the prompt": _repeats_prompt(row),
+        "have responses that repeat the prompt": _repeats_prompt(row.prompt, row.responses),
         _TRAILING_MESSAGES: not is_text and ends_untrained,
         "score both responses the same": margin == 0,
         "score the rejected response higher, and keep their order": margin is not None and margin < 0,
@@ -427,8 +423,7 @@ def _is_empty(text: Text) -> bool:
     return not any(message["content"].strip() or message.get("tool_calls") for message in text)
 
 
-def _repeats_prompt(row: DataRow) -> bool:
-    prompt = row.prompt
-    if not isinstance(prompt, str) or not prompt.strip() or not row.responses:
+def _repeats_prompt(prompt: Text, responses: Sequence[Text]) -> bool:
+    if not isinstance(prompt, str) or not prompt.strip() or not responses:
         return False
-    return all(isinstance(x, str) and x.startswith(prompt) for x in row.responses)
+    return all(isinstance(x, str) and x.startswith(prompt) for x in responses)

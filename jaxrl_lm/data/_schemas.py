@@ -6,26 +6,9 @@ record, adds standard ones, and returns whether it applied.
 
 from typing import Any
 
+from jaxrl_lm.data import _records
 from jaxrl_lm.data._layouts import contains, split_texts, split_transcripts
-from jaxrl_lm.data._records import (
-    CHOICE_KEYS,
-    CONTEXT_KEYS,
-    HOW_TO_MAP,
-    KNOWN_KEYS,
-    RESPONSE_KEYS,
-    SCHEMA_KEYS,
-    Record,
-    as_number,
-    how_to_set_aside,
-    is_finite,
-    list_keys,
-    nested_value,
-    normalize_key,
-    normalize_keys,
-    parse_string,
-    parse_text,
-    short_repr,
-)
+from jaxrl_lm.data._records import HOW_TO_MAP, RESPONSE_KEYS, Record, is_finite, list_keys, parse_text, short_repr
 from jaxrl_lm.data._table import Table
 from jaxrl_lm.models import Messages
 
@@ -42,9 +25,9 @@ def convert(record: Record, needs_prompt: bool) -> tuple[list[str], Record]:
     Unless it `needs_prompt`, the row is an environment's problem, whose `context` or `query` is the environment's own.
     """
     if needs_prompt:
-        record = normalize_keys(record, SCHEMA_KEYS)
+        record = _records.normalize_keys(record, _records.SCHEMA_KEYS)
     else:
-        record = {key: value for key, value in record.items() if normalize_key(str(key)) not in SCHEMA_KEYS}
+        record = {key: x for key, x in record.items() if _records.normalize_key(str(key)) not in _records.SCHEMA_KEYS}
     if "kto_tag" in record:
         record.setdefault("label", record.pop("kto_tag"))
     return [name for name, converter in _CONVERTERS.items() if converter(record)], record
@@ -52,8 +35,10 @@ def convert(record: Record, needs_prompt: bool) -> tuple[list[str], Record]:
 
 def find_aliases(record: Record, schemas: list[str]) -> Record:
     """The standard keys that a converted record lacks, but whose values it holds under other names."""
-    found = {"answer": nested_value(record, "reward_model.ground_truth")}  # verl
-    if not _has_system_message(record.get("prompt") or record.get("messages") or record.get("chosen")):
+    found = {"answer": _records.nested_value(record, "reward_model.ground_truth")}  # verl
+    prompt = record.get("prompt") or record.get("messages") or record.get("chosen")
+    first_role = _field(prompt[0], ("role", "from")) if isinstance(prompt, list) and prompt else None
+    if first_role not in ("system", "developer"):
         found["system"] = record.get("system_prompt")
     if QUESTIONS in schemas or _ALPACA in schemas:
         found["completion"] = _find_reply(record)
@@ -77,7 +62,7 @@ def has_literal_text(table: Table) -> bool:
 
 def _field(item: Any, keys: tuple[str, ...]) -> Any:
     """The value of the first of `keys` that `item` has, in any spelling. None if it has none or is no object."""
-    fields = normalize_keys(item, keys) if isinstance(item, dict) else {}
+    fields = _records.normalize_keys(item, keys) if isinstance(item, dict) else {}
     return next((fields[key] for key in keys if key in fields), None)
 
 
@@ -89,15 +74,12 @@ def _require(record: Record, schema: str, *keys: str) -> None:
 # Conversations.
 
 
-def _has_system_message(prompt: Any) -> bool:
-    return isinstance(prompt, list) and bool(prompt) and _field(prompt[0], ("role", "from")) in ("system", "developer")
-
-
 def _convert_openai(record: Record) -> bool:
     outputs = {"chosen": "preferred_output", "rejected": "non_preferred_output"}
     if not record.keys() & outputs.values() or record.keys() & RESPONSE_KEYS:
         return False
-    given = normalize_keys(record.pop("input"), ("messages", "tools")) if isinstance(record.get("input"), dict) else {}
+    given = record.pop("input", None)
+    given = _records.normalize_keys(given, ("messages", "tools")) if isinstance(given, dict) else {}
     if "messages" not in given or outputs.values() - record.keys():
         raise ValueError("OpenAI's format needs input.messages, preferred_output and non_preferred_output")
     record["prompt"] = parse_text(given.pop("messages"), "input.messages")
@@ -119,7 +101,7 @@ def _convert_conversation(record: Record) -> bool:
         return False
     messages = []
     for item in record.pop("conversation"):
-        turns = normalize_keys(item, ("human", "assistant")) if isinstance(item, dict) else {}
+        turns = _records.normalize_keys(item, ("human", "assistant")) if isinstance(item, dict) else {}
         if turns.keys() == {"human", "assistant"} or turns.keys() == {"human"}:
             messages += [{"role": role, "content": turns[role]} for role in ("human", "assistant") if role in turns]
         else:
@@ -158,7 +140,7 @@ def _convert_helpsteer3(record: Record) -> bool:
     if not record.keys() & {"response1", "response2"} or record.keys() & RESPONSE_KEYS or "context" not in record:
         return False
     _require(record, "HelpSteer3", "response1", "response2", "overall_preference")
-    preference = as_number(record["overall_preference"])
+    preference = _records.as_number(record["overall_preference"])
     if preference is None:
         raise ValueError(
             f"'overall_preference' must be a finite number, not {short_repr(record['overall_preference'])}"
@@ -173,7 +155,7 @@ def _convert_shp(record: Record) -> bool:
     if not record.keys() & {"human_ref_a", "human_ref_b"} or record.keys() & RESPONSE_KEYS:
         return False
     _require(record, "SHP", "human_ref_a", "human_ref_b", "labels", *(() if "prompt" in record else ("history",)))
-    label = as_number(record["labels"])
+    label = _records.as_number(record["labels"])
     if label not in (0, 1):
         raise ValueError(f"'labels' must be 1 if A is preferred and 0 if B is, not {short_repr(record['labels'])}")
     del record["labels"]
@@ -283,7 +265,7 @@ def _convert_scored_list(record: Record) -> bool:
     elif record.keys() & {*RESPONSE_KEYS, "messages", "output", "answer", "text"}:
         return False
     else:
-        models = sorted((name for name in record if name not in KNOWN_KEYS and _has_text(record[name])), key=str)
+        models = [name for name in record if name not in _records.KNOWN_KEYS and _has_text(record[name])]
         if len(models) < 2 or not any(_has_score(record[name]) for name in models):
             return False
         models = sorted({*models, *(name for name in record if _has_score(record[name]))}, key=str)
@@ -320,18 +302,18 @@ def _join_context(record: Record) -> bool:
     key = _request_key(record)
     if key is None:
         return False
-    for name in CHOICE_KEYS:
+    for name in _records.CHOICE_KEYS:
         # How the choices are numbered decides what the answer means, so they cannot be written in here.
         if name in record and not contains(record[key], record[name]):
-            raise ValueError(f"{key!r} lacks its {name!r}. Write them into it, or {how_to_set_aside(name)}")
+            raise ValueError(f"{key!r} lacks its {name!r}. Write them into it, or {_records.how_to_set_aside(name)}")
     if key == "instruction":
-        order = [key, "problem", "query", *CONTEXT_KEYS]
+        order = [key, "problem", "query", *_records.CONTEXT_KEYS]
     else:
-        order = list(dict.fromkeys([*CONTEXT_KEYS, key, "input"]))
+        order = list(dict.fromkeys([*_records.CONTEXT_KEYS, key, "input"]))
     added = [name for name in order if name != key and name in record and _is_missing(record[name], record[key])]
     # A `story` or an `article` may be a copy of the response that was asked for.
     replies = [record.get(name) for name in ("output", "response", "completion", "chosen")]
-    added = [name for name in added if not (name in CONTEXT_KEYS and record[name] in replies)]
+    added = [name for name in added if not (name in _records.CONTEXT_KEYS and record[name] in replies)]
     if added:
         passages = [_parse_passage(record.pop(name), name) for name in order if name == key or name in added]
         record[key] = "\n".join(dict.fromkeys(filter(None, passages)))
@@ -341,14 +323,14 @@ def _join_context(record: Record) -> bool:
 def _convert_alpaca(record: Record) -> bool:
     if _request_key(record) != "instruction":
         return False
-    request = "\n".join(filter(None, (parse_string(record.pop(key, ""), key) for key in ("instruction", "input"))))
-    record["prompt"] = [*_pop_history(record), {"role": "user", "content": request}]
+    parts = [_records.parse_string(record.pop(key, ""), key) for key in ("instruction", "input")]
+    record["prompt"] = [*_pop_history(record), {"role": "user", "content": "\n".join(filter(None, parts))}]
     if "output" in record and not record.keys() & RESPONSE_KEYS:
         output = record.pop("output")
         if isinstance(output, list) and output:
-            record["responses"] = [parse_string(text, "output") for text in output]
+            record["responses"] = [_records.parse_string(text, "output") for text in output]
         else:
-            record["completion"] = parse_string(output, "output")
+            record["completion"] = _records.parse_string(output, "output")
     return True
 
 
@@ -420,7 +402,7 @@ def _parse_passage(value: Any, key: str) -> str:
     if not all(isinstance(text, str) or is_finite(text) for text in texts):
         raise ValueError(
             f"{key!r} belongs in the prompt, so it must be text or a list of texts, not {short_repr(value)}. "
-            f"Name the part to read, as in columns.{key}={key}.KEY, or {how_to_set_aside(key)}"
+            f"Name the part to read, as in columns.{key}={key}.KEY, or {_records.how_to_set_aside(key)}"
         )
     return "\n".join(map(str, texts))
 
@@ -433,7 +415,7 @@ def _pop_history(record: Record) -> Messages:
     if not isinstance(history, list) or not all(isinstance(x, list) and len(x) == 2 for x in history):
         raise ValueError(f"'history' must be a list of [instruction, response] pairs, not {short_repr(history)}")
     return [
-        {"role": role, "content": parse_string(text, "history")}
+        {"role": role, "content": _records.parse_string(text, "history")}
         for pair in history
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
