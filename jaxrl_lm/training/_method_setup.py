@@ -325,18 +325,14 @@ class _Decoupled(Bound):
         return self.loss(arrays | {"logp": decoupled_logp(*(arrays[name] for name in _LAG_WEIGHT_INPUTS))})
 
 
-def _decoupled(loss: Bound) -> Bound:
-    inputs = {**loss.inputs, **dict.fromkeys(_LAG_WEIGHT_INPUTS, EMPTY)}
-    return _Decoupled(loss.section, loss.name, loss.fn, inputs, loss.defaults, loss.values, loss)
-
-
 def _with_lag(config: ConfigDict, method: Method) -> Method:
     """The method with importance weights on the losses that need them, and with metrics that allow for the lag."""
     _check_program_allows_lag(config, method)
-    terms = {
-        name: (weight, _decoupled(loss) if _needs_lag_weights(config, method, loss) else loss)
-        for name, (weight, loss) in method.terms.items()
-    }
+    terms = dict(method.terms)
+    for name, (weight, loss) in method.terms.items():
+        if _needs_lag_weights(config, method, loss):
+            inputs = {**loss.inputs, **dict.fromkeys(_LAG_WEIGHT_INPUTS, EMPTY)}
+            terms[name] = weight, _Decoupled(loss.section, loss.name, loss.fn, inputs, loss.defaults, loss.values, loss)
     measures = {"rollout.max_lag": bind("rollout.max_lag", {"fn": metrics.lags})}
     for name, metric in method.metrics.items():
         is_replaced = metric.fn is metrics.on_policy and config.source == POLICY

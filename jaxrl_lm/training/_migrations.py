@@ -16,25 +16,8 @@ import jax
 from flax.traverse_util import unflatten_dict
 from ml_collections import ConfigDict
 
-from jaxrl_lm import values
-from jaxrl_lm.config import (
-    ACCEPTS_NUMBERED_STAGES,
-    KEYS,
-    PLACE_KEYS,
-    DefaultRate,
-    Settings,
-    apply_overrides,
-    checked_config,
-    flatten,
-    function_name,
-    is_number,
-    is_same_function,
-    numbered_place,
-    resolve,
-    split_stream,
-    stage_in_place_of,
-    stream_prefix,
-)
+from jaxrl_lm import config, values
+from jaxrl_lm.config import PLACE_KEYS, Settings, flatten, is_number
 from jaxrl_lm.errors import say
 from jaxrl_lm.rollouts import REPLAY_BUFFER, Episode, ReplayBuffer, RoleTokenizer, given_episode
 from jaxrl_lm.runtime import Trajectory
@@ -97,13 +80,13 @@ def migrate(record: dict[str, Any]) -> dict[str, Any]:
     version = record["format_version"]
     if version > _LAST_WITH_NUMBERED_STAGES:
         return record
-    config = {_new_key(key): x for key, x in flatten(record["config"]).items()}
+    settings = {_new_key(key): x for key, x in flatten(record["config"]).items()}
     if version == 1:
-        config = _NEW_KEYS | {"data.chat": False} | _old_hyperparameters(config) | config
-    if config.get("reward.model") is None:
-        config["reward.output"] = None  # It was filled in even without a model.
+        settings = _NEW_KEYS | {"data.chat": False} | _old_hyperparameters(settings) | settings
+    if settings.get("reward.model") is None:
+        settings["reward.output"] = None  # It was filled in even without a model.
     digests = {name: {_new_key(key): x for key, x in record.get(name, {}).items()} for name in ("code", "files")}
-    changes = {"config": unflatten_dict(_with_places(config), sep="."), **digests}
+    changes = {"config": unflatten_dict(_with_places(settings), sep="."), **digests}
     return {"first_format_version": version} | record | changes
 
 
@@ -123,35 +106,36 @@ def resolve_resumed(
     """Resolves the config of a command that resumes the run of a migrated `record`, as it resolved at the start."""
     stored, first_version = flatten(record["config"]), record.get("first_format_version")
     if first_version not in range(1, _LAST_WITH_NUMBERED_STAGES + 1):
-        return resolve(load_recipe(), overrides, get_recipe)
-
-    def recipe_of_stream(name: str) -> dict[str, Any]:
-        return _with_loss_plus(_without_replaced_stages(flatten(get_recipe(name))), {})[0]
-
-    token = ACCEPTS_NUMBERED_STAGES.set(True)
+        return config.resolve(load_recipe(), overrides, get_recipe)
+    token = config.ACCEPTS_NUMBERED_STAGES.set(True)
     try:
-        recipe, overrides = _with_loss_plus(_without_replaced_stages(flatten(load_recipe())), flatten(overrides))
+        recipe, overrides = _with_present_sections(load_recipe(), overrides)
+        named = [section for section, stage in _split_stages(recipe)[0].items() if "output" in stage]
+        if any(stored.get(f"{section}.fn") for section in named):
+            recipe = _with_numbered_stages(recipe, {})  # The run has a stage of its own by a name such as `kl`.
         if first_version == 1:
             overrides = _format_1_defaults(stored, recipe) | overrides
         had_no_bound = stored.get("selection.replay.fn") and stored.get(_REPLAY_BOUND) is None
-        if had_no_bound and recipe.get(_REPLAY_BOUND) in (None, KEYS[_REPLAY_BOUND].default):
+        if had_no_bound and recipe.get(_REPLAY_BOUND) in (None, config.KEYS[_REPLAY_BOUND].default):
             overrides = {_REPLAY_BOUND: None} | overrides  # The run is older than the bound.
-        settings = apply_overrides(recipe, overrides, recipe_of_stream)
+        settings = config.apply_overrides(
+            recipe, overrides, lambda name: _with_present_sections(get_recipe(name), {})[0]
+        )
     finally:
-        ACCEPTS_NUMBERED_STAGES.reset(token)
+        config.ACCEPTS_NUMBERED_STAGES.reset(token)
     settings = _with_places(_with_numbered_stages(settings, stored))
-    return checked_config(_inherited_by_metrics(stored, settings) | settings)
+    return config.checked_config(_inherited_by_metrics(stored, settings) | settings)
 
 
-def _old_hyperparameters(config: Mapping[str, Any]) -> dict[str, Any]:
-    functions = {key.removesuffix("fn"): x for key, x in config.items() if key.endswith(".fn")}
+def _old_hyperparameters(settings: Mapping[str, Any]) -> dict[str, Any]:
+    functions = {key.removesuffix("fn"): x for key, x in settings.items() if key.endswith(".fn")}
     return {section + key: x for section, fn in functions.items() for key, x in _HYPERPARAMETERS.get(fn, {}).items()}
 
 
 def _format_1_defaults(stored: Mapping[str, Any], recipe: Mapping[str, Any]) -> dict[str, Any]:
     """The overrides that give a run the defaults of format 1 with which it began."""
     old = {key: x for key, x in _old_hyperparameters(stored).items() if key not in recipe}
-    old |= {key: float(x) for key, x in recipe.items() if isinstance(x, DefaultRate)}  # LoRA had the same rate.
+    old |= {key: float(x) for key, x in recipe.items() if isinstance(x, config.DefaultRate)}  # LoRA had the same rate.
     old |= {key: x for key, x in _OLD_MESH.items() if recipe.get(key) is None}
     for (key, value), settings in _RECIPES.items():
         if recipe.get(key) == value:
@@ -161,20 +145,24 @@ def _format_1_defaults(stored: Mapping[str, Any], recipe: Mapping[str, Any]) -> 
         if stored.get(key) == value:
             section, _, setting = key.rpartition(".")
             # Under the stage's present name, so that an override in either spelling takes precedence.
-            kept[f"{stage_in_place_of(section, recipe) or section}.{setting}" if section else key] = value
+            kept[f"{config.stage_in_place_of(section, recipe) or section}.{setting}" if section else key] = value
     kept |= {key: stored[key] for key in _NEW_KEYS if key in stored}
     return kept | {key: stored[key] for key in _FILLED_IN if key in stored and recipe.get(key) is None}
 
 
-def _with_loss_plus(recipe: Mapping[str, Any], overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A flat recipe and overrides with `loss.plus` for `loss.terms`. Those and `loss.fn` replaced each other."""
+def _with_present_sections(recipe: Settings, overrides: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A recipe and overrides, flat and with `loss.plus` for `loss.terms`, less what they would have replaced."""
 
     def renamed(settings: Mapping[str, Any]) -> dict[str, Any]:
         terms = [_TERMS.match(key) for key, x in settings.items() if key.endswith(".fn") and x is not None]
         no_main_loss = {f"{found[1]}loss.fn": None for found in terms if found}
         return no_main_loss | {_TERMS.sub(r"\1loss.plus.", key): x for key, x in settings.items()}
 
-    replaced = tuple(key.removesuffix("fn") + "terms." for key, x in overrides.items() if key.endswith("loss.fn") and x)
+    recipe, overrides = flatten(recipe), flatten(overrides)
+    # Assigning to `stages.reward_3` replaced the stage in that place, and overriding `loss.fn` replaced `loss.terms`.
+    sections = [config.stage_in_place_of(key.removesuffix(".fn"), recipe) for key in recipe if key.endswith(".fn")]
+    sections += [key.removesuffix("fn") + "terms" for key, x in overrides.items() if key.endswith("loss.fn") and x]
+    replaced = tuple(f"{section}." for section in sections if section)
     return renamed({key: x for key, x in recipe.items() if not key.startswith(replaced)}), renamed(overrides)
 
 
@@ -182,20 +170,13 @@ def _inherited_by_metrics(stored: Mapping[str, Any], settings: Mapping[str, Any]
     """The numbers that metrics took from `loss.terms`, which had precedence over the terms of `loss.plus`."""
     kept = {}
     for key, value in stored.items():
-        stream, within = split_stream(key)
+        stream, within = config.split_stream(key)
         function = f"{key.rpartition('.')[0]}.fn"
-        had_terms = not stored.get(f"{stream_prefix(stream)}loss.fn")
-        is_same = settings.get(function) and function_name(settings[function]) == stored.get(function)
+        had_terms = not stored.get(f"{config.stream_prefix(stream)}loss.fn")
+        is_same = settings.get(function) and config.function_name(settings[function]) == stored.get(function)
         if had_terms and within.startswith("metrics.") and is_number(value) and is_same:
             kept[key] = value
     return kept
-
-
-def _without_replaced_stages(recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """A flat recipe without each named stage to whose place it assigns another, as by `stages.reward_3 = {...}`."""
-    sections = [stage_in_place_of(key.removesuffix(".fn"), recipe) for key in recipe if key.endswith(".fn")]
-    replaced = tuple(f"{section}." for section in sections if section)
-    return {key: x for key, x in recipe.items() if not key.startswith(replaced)}
 
 
 def _split_stages(settings: Mapping[str, Any]) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
@@ -225,7 +206,7 @@ def _with_numbered_stages(settings: Mapping[str, Any], stored: Mapping[str, Any]
         changes = stages.get(numbered, {})
         if "output" in changes:  # It has its number already, or two stages claim the place, which is refused later.
             continue
-        is_replaced = "fn" in changes and not is_same_function(changes["fn"], stage.get("fn"))
+        is_replaced = "fn" in changes and not config.is_same_function(changes["fn"], stage.get("fn"))
         stages[numbered] = {key: x for key, x in stage.items() if not is_replaced or key == "heads"} | changes
         stages[numbered] |= {"output": output, "order": order}
         del stages[section]
@@ -238,8 +219,8 @@ def _with_places(settings: Mapping[str, Any]) -> dict[str, Any]:
     for section, stage in list(stages.items()):
         name = section.rpartition(".")[2]
         if stage.get("fn") is not None and name not in OPTIONAL_ARRAYS:
-            stages[section] = (numbered_place(name) or {"output": name}) | stage
-        elif "fn" in stage and numbered_place(name):
+            stages[section] = (config.numbered_place(name) or {"output": name}) | stage
+        elif "fn" in stage and config.numbered_place(name):
             del stages[section]
     return others | flatten(stages)
 

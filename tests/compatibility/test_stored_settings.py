@@ -47,6 +47,14 @@ def test_so_does_a_run_with_lora_or_with_a_replaced_link():
     assert link.items() <= resumed("ppo", link)[1].items()
 
 
+def test_a_stage_of_the_users_keeps_a_name_that_the_recipe_has_since_taken():
+    old, new = resumed("ppo", {"stages.kl.fn": "jaxrl_lm.rewards:z_score"})
+    assert {key: new[key] for key in old} == old and (new["stages.kl.output"], new["stages.reward_3.beta"]) == (
+        "kl",
+        0.05,
+    )
+
+
 def test_an_override_by_a_stages_new_name_is_not_hidden_by_a_kept_default():
     stored = STORED["defaults"] | STORED["recipes"]["pf_ppo"]
     record = migrate({"format_version": 1, "config": unflatten_dict(stored, sep=".")})
