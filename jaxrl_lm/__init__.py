@@ -14,7 +14,6 @@ if TYPE_CHECKING:
         evaluate,
         export,
         generate,
-        inspect,
         plan,
         play,
         run,
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
         sweep,
         train,
     )
+    from jaxrl_lm.data import inspect
     from jaxrl_lm.errors import UserError
     from jaxrl_lm.judges import Classifier
     from jaxrl_lm.recipes import get_config, methods
@@ -73,6 +73,7 @@ _MODULES = (
     "vocabulary",
 )
 _HOMES = {
+    "data": ("inspect",),
     "errors": ("UserError",),
     "judges": ("Classifier",),
     "recipes": ("get_config", "methods"),

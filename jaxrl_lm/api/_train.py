@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -18,7 +18,6 @@ from jaxrl_lm.accelerators import parse_gpu, parse_tpu
 from jaxrl_lm.api._loading import check_arguments, on_all_hosts, restore_role
 from jaxrl_lm.checking import run_check
 from jaxrl_lm.config import COUNT, KEYS, flatten, resolve
-from jaxrl_lm.data import Data, read_table
 from jaxrl_lm.errors import UserError, say, summarize
 from jaxrl_lm.files import as_path, check_bucket, is_remote
 from jaxrl_lm.hosts import on_leader, on_leader_with
@@ -250,27 +249,6 @@ def _write_adapter(target: Path, model: Model, base: BaseModel | None) -> None:
             "Export the whole model instead."
         )
     save_adapter(target, model.folder, model.decoder.config, model.params, base, model.head_info)
-
-
-def inspect(data: Data, *, columns: Mapping[str, str] | None = None) -> list[dict[str, Any]]:
-    """Reads data as training would, and prints the layout that it found and the counts of rows to standard error.
-
-    Args:
-      data: a file, a glob, `hf:NAME`, `tfds:NAME`, or a list of dictionaries.
-      columns: the data's own name for each column that it calls otherwise, as in `{"prompt": "query"}`.
-
-    Returns:
-      For each usable row, `prompt`, `responses` (best first) and its other columns.
-    """
-    return list(inspected_rows(data, columns))
-
-
-def inspected_rows(data: Data, columns: Mapping[str, str] | None) -> Iterator[dict[str, Any]]:
-    """The rows of `inspect` one at a time, so that a large file is never in memory. All are checked first."""
-    table = read_table(data, columns=columns, stream=None)
-    table.drop_identical(keep_tied=True)
-    say(table.summary())
-    return table.as_records()
 
 
 def plan(

@@ -131,7 +131,7 @@ def evaluate(
 
 def inspect(data: str, settings: _Settings = None) -> None:
     """Print the rows of a data file as they are read."""
-    from jaxrl_lm.api import inspected_rows
+    from jaxrl_lm.data import inspected_rows
 
     _print_json(inspected_rows(data, _section(settings, "columns")))
 

@@ -5,7 +5,7 @@ import bisect
 import collections
 import dataclasses
 import os
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from jaxrl_lm.data import _layouts, _records, _schemas
 from jaxrl_lm.data._records import Record, Source, has_numbers, is_finite, list_keys, score_margin, short_repr
 from jaxrl_lm.data._sources import Data, open_sources
 from jaxrl_lm.data._table import DataRow, LazySequence, RecordStore, Table, row_numbers
-from jaxrl_lm.errors import UserError, did_you_mean
+from jaxrl_lm.errors import UserError, did_you_mean, say
 from jaxrl_lm.models import Text, is_trained
 
 _NO_SHARED_PROMPT = "the two sides share no prompt"
@@ -427,3 +427,24 @@ def _repeats_prompt(prompt: Text, responses: Sequence[Text]) -> bool:
     if not isinstance(prompt, str) or not prompt.strip() or not responses:
         return False
     return all(isinstance(x, str) and x.startswith(prompt) for x in responses)
+
+
+def inspect(data: Data, *, columns: Mapping[str, str] | None = None) -> list[dict[str, Any]]:
+    """Reads data as training would, and prints the layout that it found and the counts of rows to standard error.
+
+    Args:
+      data: a file, a glob, `hf:NAME`, `tfds:NAME`, or a list of dictionaries.
+      columns: the data's own name for each column that it calls otherwise, as in `{"prompt": "query"}`.
+
+    Returns:
+      For each usable row, `prompt`, `responses` (best first) and its other columns.
+    """
+    return list(inspected_rows(data, columns))
+
+
+def inspected_rows(data: Data, columns: Mapping[str, str] | None) -> Iterator[dict[str, Any]]:
+    """The rows of `inspect` one at a time, so that a large file is never in memory. All are checked first."""
+    table = read_table(data, columns=columns, stream=None)
+    table.drop_identical(keep_tied=True)
+    say(table.summary())
+    return table.as_records()

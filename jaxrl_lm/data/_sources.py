@@ -21,7 +21,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
-import grain
 import numpy as np
 
 from jaxrl_lm import files
@@ -331,6 +330,8 @@ def _read_tfds(spec: str, source: Source) -> Records:
         with contextlib.redirect_stdout(sys.stderr), _without_metadata_probe(), _without_custom_features(tfds, source):
             builder = _tfds_builder(tfds, name, source)
             examples = builder.as_data_source(split=split or _checked_split("train", list(builder.info.splits), source))
+        import grain  # It loads JAX, which reading a file does not need.
+
         rows = grain.MapDataset.source(examples).map(lambda row: _from_tfds(row, builder.info.features, tfds))
         yield from enumerate(rows.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)), 1)
 

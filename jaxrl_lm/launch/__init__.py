@@ -13,25 +13,10 @@ Names are imported on first use: `_preflight` and `_credentials` also run by `py
 its package has imported already, and fetching secrets should not load JAX.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from etils import epy
 
-if TYPE_CHECKING:
+with epy.lazy_api_imports(globals()):
     from jaxrl_lm.launch._actions import RunOptions, create, delete, delete_on_gke, logs, run, run_on_gke, stop
     from jaxrl_lm.launch._bundle import LIBTPU_INIT_ARGS
     from jaxrl_lm.launch._gcloud import Target, TpuSpec
     from jaxrl_lm.launch._job import Job
-
-_HOMES = {
-    "_actions": ("RunOptions", "create", "delete", "delete_on_gke", "logs", "run", "run_on_gke", "stop"),
-    "_bundle": ("LIBTPU_INIT_ARGS",),
-    "_gcloud": ("Target", "TpuSpec"),
-    "_job": ("Job",),
-}
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -106,3 +106,9 @@ def test_the_version(capsys):
 def test_the_help_does_not_wait_for_jax():
     code = "import sys; sys.modules['jax'] = None; from jaxrl_lm.cli import main; main(['launch', 'run', '--help'])"
     assert "--max-restarts" in run([sys.executable, "-c", code]).stdout
+
+
+def test_inspect_does_not_wait_for_jax(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "Why?"}')
+    code = "import sys; sys.modules['jax'] = None; from jaxrl_lm.cli import main; main(['inspect', 'rows.jsonl'])"
+    assert "Why?" in run([sys.executable, "-c", code], cwd=tmp_path).stdout
