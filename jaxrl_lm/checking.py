@@ -18,33 +18,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxrl_lm import runtime
 from jaxrl_lm.accelerators import peak_rates
 from jaxrl_lm.errors import say, summarize
 from jaxrl_lm.hosts import fetch, gather
 from jaxrl_lm.models import Params, einsum
-from jaxrl_lm.runtime import (
-    KERNEL_TOLERANCE,
-    AttentionSpec,
-    Batch,
-    Model,
-    attention_flops,
-    bytes_per_device,
-    choose_kernel,
-    compiler_options,
-    describe_model,
-    forget_passes,
-    kernel_error,
-    kernel_for,
-    kernel_name,
-    layer_weights,
-    make_mesh,
-    on_cpu,
-    output_weights,
-    row_shards,
-    sharding,
-    shardings_of,
-    slice_sizes,
-)
+from jaxrl_lm.runtime import KERNEL_TOLERANCE, AttentionSpec, Batch, Model, on_cpu, row_shards, sharding
 from jaxrl_lm.sampling import Engine, Request, choose_paged_kernel, paged_kernel_error
 
 T = TypeVar("T")
@@ -112,8 +91,8 @@ def run_check() -> dict[str, Any]:
     """Runs the check on all devices. All hosts call it together, and get the same comparisons."""
     start, devices = time.perf_counter(), jax.devices()
     # Weights are split within each TPU slice or GPU node, and repeated across them.
-    slices = len(slice_sizes(devices))
-    mesh = make_mesh(data=1 if len(devices) % slices else slices, devices=devices)
+    slices = len(runtime.slice_sizes(devices))
+    mesh = runtime.make_mesh(data=1 if len(devices) % slices else slices, devices=devices)
     device = mesh.local_devices[0]
     workload = _ON_A_CPU if on_cpu(mesh) else _ON_AN_ACCELERATOR
     memory = min(gather(lambda: (device.memory_stats() or {}).get("bytes_limit", 0)))
@@ -146,7 +125,7 @@ def run_check() -> dict[str, Any]:
         "jax": jax.__version__,
         "model": shape,
         "mesh": dict(mesh.shape),
-        "attention": kernel_name(kernel_for(mesh, workload.row_length, model.decoder)),
+        "attention": runtime.kernel_name(runtime.kernel_for(mesh, workload.row_length, model.decoder)),
         "comparisons": comparisons,
         "training": training,
         "decoding": decoding,
@@ -189,7 +168,7 @@ def _abstract_model(name: str, mesh: Mesh, dtype: str, remat: bool) -> Model:
     with tempfile.TemporaryDirectory(prefix="jaxrl-lm-") as folder:
         config = dict(zip(_SHAPE_KEYS, _SHAPES[name], strict=True), max_position_embeddings=8192)
         Path(folder, "config.json").write_text(json.dumps(config))
-        return describe_model(folder, mesh, dtype, remat, shapes_only=True)
+        return runtime.describe_model(folder, mesh, dtype, remat, shapes_only=True)
 
 
 def _choose_shape(mesh: Mesh, workload: _Workload, device_bytes: int) -> str:
@@ -207,7 +186,7 @@ def _choose_shape(mesh: Mesh, workload: _Workload, device_bytes: int) -> str:
 
 def _needed_bytes(model: Model, workload: _Workload) -> int:
     """The bytes on a device for weights, two gradients, as much scratch, the unembedding and activations."""
-    config, weights = model.decoder.config, bytes_per_device(model.params)
+    config, weights = model.decoder.config, runtime.bytes_per_device(model.params)
     return 5 * weights + 4 * config.width * (4 * config.vocab_size + workload.row_length * config.num_layers)
 
 
@@ -233,7 +212,7 @@ def _with_random_weights(model: Model) -> Model:
         keys = jax.tree.unflatten(structure, jax.random.split(jax.random.key(0), len(leaves)))
         return jax.tree.map_with_path(draw, model.params, keys)
 
-    return model.with_params(jax.jit(draw_all, out_shardings=shardings_of(model.params))())
+    return model.with_params(jax.jit(draw_all, out_shardings=runtime.shardings_of(model.params))())
 
 
 def _timed(fn: Callable[[], T], runs: int = 2) -> tuple[T, float]:
@@ -258,7 +237,9 @@ def _peaks(mesh: Mesh, workload: _Workload) -> _Peaks:
 
     size = workload.matrix_size
     matrix = on_each_device(size, size, dtype=jnp.bfloat16)
-    product = jax.jit(lambda x: einsum("dij,djk->dik", x, x, jnp.bfloat16), compiler_options=compiler_options(mesh))
+    product = jax.jit(
+        lambda x: einsum("dij,djk->dik", x, x, jnp.bfloat16), compiler_options=runtime.compiler_options(mesh)
+    )
     flops = 2 * size**3 / _timed(lambda: product(matrix), 5)[1]
 
     array_bytes = workload.array_bytes // (len(mesh.local_devices) if on_cpu(mesh) else 1)
@@ -293,7 +274,7 @@ def _time_decoding(model: Model, workload: _Workload, peak: _Peaks) -> tuple[_Sa
     config, copies = model.decoder.config, model.mesh.size // engine.layout.tensor
     cached_tokens = sum(map(len, prompts)) + sequences * steps / 2
     cache = cached_tokens * 2 * config.num_layers * config.num_kv_heads * config.head_dim
-    matrices = layer_weights(model) + output_weights(model)
+    matrices = runtime.layer_weights(model) + runtime.output_weights(model)
     step_bytes = jnp.dtype(model.decoder.dtype).itemsize * (copies * matrices + cache)
     return _Samples(prompts, *drawn), {
         "sequences": sequences,
@@ -312,8 +293,8 @@ def _objective(logp: Any) -> Any:
 def _gradient_of(model: Model) -> Callable[[Params, Batch], Params]:
     return jax.jit(
         jax.grad(lambda params, batch: _objective(model.readouts(params, batch)["logp"])),
-        out_shardings=shardings_of(model.params),
-        compiler_options=compiler_options(model.mesh),
+        out_shardings=runtime.shardings_of(model.params),
+        compiler_options=runtime.compiler_options(model.mesh),
     )
 
 
@@ -325,8 +306,8 @@ def _time_gradient(model: Model, samples: _Samples, batch: Batch, peak: _Peaks) 
     lengths, actions = list(map(len, samples.prompts)), samples.tokens.size
     tokens = sum(lengths) + actions
     pairs = sum(math.comb(n + 1, 2) + size * (n * steps + math.comb(steps + 1, 2)) for n in lengths)
-    forward = 2 * (tokens * layer_weights(model) + actions * output_weights(model))
-    forward += int(tokens * attention_flops(model, pairs / tokens))
+    forward = 2 * (tokens * runtime.layer_weights(model) + actions * runtime.output_weights(model))
+    forward += int(tokens * runtime.attention_flops(model, pairs / tokens))
     return gradient, {
         "tokens": tokens,
         "seconds": seconds,
@@ -345,10 +326,10 @@ def _compare_kernels(mesh: Mesh, length: int) -> Iterator[Comparison]:
     for dtype, spec in [(jnp.float32, _SPECS[-1]), *((jnp.bfloat16, x) for x in _SPECS)]:
         about = f"{jnp.dtype(dtype).name}, heads of {spec.head_dim}{', window, soft cap' if spec.has_window else ''}"
         tolerance = _FLOAT32_TOLERANCE if dtype == jnp.float32 else KERNEL_TOLERANCE
-        kernel = choose_kernel(device.platform, length, dtype, spec.head_dim)
+        kernel = runtime.choose_kernel(device.platform, length, dtype, spec.head_dim)
         if kernel or dtype != jnp.float32:  # Dense attention in float32 is the reference itself.
-            error = functools.partial(kernel_error, kernel, spec, device)
-            yield _on_each_host(f"attention: {kernel_name(kernel)}, {about}", error, tolerance)
+            error = functools.partial(runtime.kernel_error, kernel, spec, device)
+            yield _on_each_host(f"attention: {runtime.kernel_name(kernel)}, {about}", error, tolerance)
         if paged := choose_paged_kernel(device.platform, dtype, spec.head_dim):
             error = functools.partial(paged_kernel_error, paged, spec, device)
             yield _on_each_host(f"attention: paged, {about}", error, tolerance)
@@ -365,7 +346,7 @@ def _on_each_host(name: str, error: Callable[[], float], tolerance: float) -> Co
     host = int(np.argmax([x for x, _ in found]))  # A NaN is the greatest.
     worst, cause = found[host]
     if not worst <= tolerance:
-        forget_passes()
+        runtime.forget_passes()
     notes = [f"worst on host {host}" if len(found) > 1 else None, cause]
     return _comparison(name, worst, tolerance, ": ".join(filter(None, notes)) or None)
 
@@ -373,7 +354,7 @@ def _on_each_host(name: str, error: Callable[[], float], tolerance: float) -> Co
 def _reader_of(plain: Model, batch: Batch) -> Callable[[Params], dict[str, np.ndarray]]:
     """A function from parameters to the batch's log-probabilities and entropies, in float64 on the host."""
     read = functools.partial(plain.readouts, names=("logp", "entropy"))
-    jitted = jax.jit(read, compiler_options=compiler_options(plain.mesh))
+    jitted = jax.jit(read, compiler_options=runtime.compiler_options(plain.mesh))
     return lambda params: {name: np.float64(x) for name, x in fetch(jitted(params, batch)).items()}  # type: ignore[misc]
 
 

@@ -28,7 +28,7 @@ import packing
 import workload
 
 import jaxrl_lm
-from jaxrl_lm import hosts
+from jaxrl_lm import hosts, runtime
 from jaxrl_lm.config import flatten, resolve
 from jaxrl_lm.hosts import decode, encode
 from jaxrl_lm.rollouts import LM, Row, _services, _session
@@ -148,7 +148,7 @@ def make(args: argparse.Namespace) -> tuple[Setup, OtherHosts]:
     """The setup of the run, with the stand-ins and the meter in place."""
     jax.config.update("jax_num_cpu_devices", args.hosts * args.devices)
     replace_everywhere("on_cpu", lambda mesh: False)
-    sys.modules["jaxrl_lm.sampling._layout"].device_memory = lambda: DEVICE_BYTES
+    runtime.device_memory = lambda: DEVICE_BYTES
     rows = workload.read_rows(args.data)
     settings = {"model.path": args.model, "data.path": [rows[i % len(rows)] for i in range(max(args.batch, 4096))]}
     settings |= {"batch_size": args.batch, "group_size": args.samples, "max_new_tokens": args.tokens // args.turns}

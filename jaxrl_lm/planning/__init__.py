@@ -15,27 +15,25 @@ from ml_collections import ConfigDict
 
 from jaxrl_lm.accelerators import Gpu, Rates, Tpu, gpu_share
 from jaxrl_lm.errors import say
+from jaxrl_lm.planning import _compiler
 from jaxrl_lm.planning._calls import PlannedEngine, PlannedRun, resolve_without_data
-from jaxrl_lm.planning._compiler import (
-    CUDA_COMPILER_OPTIONS,
-    CompiledCall,
-    compile_call,
-    compiler_environment,
-    describe_machine,
-    has_other_flags,
-)
+from jaxrl_lm.planning._compiler import CUDA_COMPILER_OPTIONS, CompiledCall
 from jaxrl_lm.runtime import GIB, bytes_per_device, choose_kernel, describe_mesh, kernel_name, row_shards, sizes_for
 from jaxrl_lm.training import is_mesh_free, memory_advice
 
 
 def plan_on(config: ConfigDict, machine: Tpu | Gpu, slices: int) -> dict[str, Any]:
     """Compiles a run as `train` would lay it out on the machine. docs/planning.md describes the result."""
-    with compiler_environment(machine):
-        devices, limit = describe_machine(machine, slices)
+    with _compiler.compiler_environment(machine):
+        devices, limit = _compiler.describe_machine(machine, slices)
         run = PlannedRun(config, devices, limit, slices)
-        compiled = _compile(run, limit)
+        options = _compiler.CUDA_COMPILER_OPTIONS if devices[0].platform == "gpu" else None
+        compiled = []
+        for call in run.calls():
+            say(f"Compiling for the mesh {describe_mesh(run.mesh)}: {call.name}")
+            compiled.append(_compiler.compile_call(call, run.resident, limit, options))
         remarks = list(_notes(run, config, machine, slices))
-        if isinstance(machine, Tpu) and has_other_flags():
+        if isinstance(machine, Tpu) and _compiler.has_other_flags():
             remarks.append("libtpu kept the flags of this process's first plan. Use one process for each generation.")
 
     setup, rates = run.setup, machine.rates
@@ -73,15 +71,6 @@ def plan_on(config: ConfigDict, machine: Tpu | Gpu, slices: int) -> dict[str, An
         "advice": memory_advice(run.trainer, {x.call.kind for x in compiled if not x.fits}, slices),
         "notes": remarks,
     }
-
-
-def _compile(run: PlannedRun, limit: int) -> Sequence[CompiledCall]:
-    compiled, mesh = [], describe_mesh(run.mesh)
-    options = CUDA_COMPILER_OPTIONS if run.mesh.devices.flat[0].platform == "gpu" else None
-    for call in run.calls():
-        say(f"Compiling for the mesh {mesh}: {call.name}")
-        compiled.append(compile_call(call, run.resident, limit, options))
-    return compiled
 
 
 def _describe_call(compiled: CompiledCall, rates: Rates) -> dict[str, Any]:

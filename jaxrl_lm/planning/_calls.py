@@ -14,54 +14,16 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from jaxrl_lm import runtime, training
 from jaxrl_lm.config import MODEL_OPTIONS, REQUIRED, flatten, resolve, reward_section_name, reward_sections, updated
 from jaxrl_lm.data import DataRow, Example, Order, Table
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models import Params, Scoring, trainable_params
 from jaxrl_lm.recipes import get_config
-from jaxrl_lm.runtime import (
-    READOUTS,
-    Bucket,
-    Model,
-    Packed,
-    Trajectory,
-    TrajectoryGroup,
-    abstract_batch,
-    attention_flops,
-    bytes_per_device,
-    fill_microbatches,
-    layer_weights,
-    outermost_readouts,
-    outline,
-    output_weights,
-    reading_bucket,
-    replicated,
-    row_shards,
-    sizes_for,
-    with_shardings,
-)
+from jaxrl_lm.runtime import READOUTS, Bucket, Model, Packed, Trajectory, TrajectoryGroup, row_shards, sizes_for
 from jaxrl_lm.sampling import Engine, EngineCalls, EngineLayout, for_sampling, page_bytes, pages_for, share_memory
 from jaxrl_lm.search import Mixture
-from jaxrl_lm.training import (
-    POLICY,
-    STREAM_WEIGHT,
-    Dataset,
-    MemoryUse,
-    Setup,
-    Streams,
-    Trainer,
-    array_names,
-    by_role,
-    choose_fit,
-    complete_setup,
-    describe_policy,
-    reward_models,
-    streams_for_run,
-    use_of_model,
-    with_judge_defaults,
-    with_mesh_sizes,
-    with_policy_defaults,
-)
+from jaxrl_lm.training import POLICY, STREAM_WEIGHT, Dataset, MemoryUse, Setup, Streams, Trainer
 
 
 class Work(NamedTuple):
@@ -91,11 +53,11 @@ def pass_work(model: Model, bucket: Bucket, actions: float, seen: float, backwar
     A backward pass takes `backward` products a weight.
     """
     mesh, again = model.mesh, bool(backward and model.decoder.remat)
-    layers = 2 * layer_weights(model) * (1 + again + backward)
-    attention = attention_flops(model, seen)
-    logits = 2 * output_weights(model) * (2 + backward if backward else 1)
+    layers = 2 * runtime.layer_weights(model) * (1 + again + backward)
+    attention = runtime.attention_flops(model, seen)
+    logits = 2 * runtime.output_weights(model) * (2 + backward if backward else 1)
     row = bucket.length * (layers + attention * (3 + again if backward else 1)) + actions * logits
-    read = (layer_weights(model) + output_weights(model)) * np.dtype(model.decoder.dtype).itemsize
+    read = (runtime.layer_weights(model) + runtime.output_weights(model)) * np.dtype(model.decoder.dtype).itemsize
     passes = 1 + again + bool(backward)
     return Work(_products(model) * bucket.rows * row / mesh.size, read * passes / mesh.shape["tensor"])
 
@@ -108,8 +70,8 @@ def _gather_work(model: Model) -> Work:
 def _prefill_work(model: Model, context: int) -> Work:
     """The work of filling a few pages on each shard, which see half of a context on average."""
     sizes, tensor = sizes_for(model.mesh), model.mesh.shape["tensor"]
-    per_token = 2 * layer_weights(model) + attention_flops(model, context / 2)
-    weights = layer_weights(model) / tensor * np.dtype(model.decoder.dtype).itemsize
+    per_token = 2 * runtime.layer_weights(model) + runtime.attention_flops(model, context / 2)
+    weights = runtime.layer_weights(model) / tensor * np.dtype(model.decoder.dtype).itemsize
     cache = sizes.prefill * context / 2 * _token_cache_bytes(model)
     return Work(_products(model) * sizes.prefill * sizes.page * per_token / tensor, weights + cache)
 
@@ -123,7 +85,7 @@ def _decode_work(model: Model, slots: int, filled: float, steps: int) -> Work:
 
 def _shard_weights(model: Model) -> float:
     """How many weights of matrices a tensor shard has."""
-    return float(layer_weights(model) + output_weights(model)) / model.mesh.shape["tensor"]
+    return float(runtime.layer_weights(model) + runtime.output_weights(model)) / model.mesh.shape["tensor"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -238,14 +200,16 @@ def _scoring_call(setup: Setup, name: str, model: Model, beside: Any) -> Planned
     """A reward model's call, as if its tokenizer made as many tokens of an episode as the policy's does."""
     longest = min(setup.config.max_length, model.decoder.config.context_length)
     groups, group_size = setup.rollouts.spec.shape[:2]
-    bucket = reading_bucket(model.mesh, longest, group_size * longest)
+    bucket = runtime.reading_bucket(model.mesh, longest, group_size * longest)
     names = ("value_after",) if model.decoder.config.classifier else ("logp",)
-    batch = abstract_batch((bucket.rows, 1, bucket.length), bucket, model.mesh)
+    batch = runtime.abstract_batch((bucket.rows, 1, bucket.length), bucket, model.mesh)
     arguments = model.decoder, model.mesh, model.params, batch, names, 1.0
     rows = groups * math.ceil(group_size / (bucket.length // longest))  # Groups do not share rows.
     runs = math.ceil(rows / bucket.rows)
     work = pass_work(model, bucket, 0, longest / 2)
-    return PlannedCall(f"score by {name}", "rows", outermost_readouts(model.mesh), arguments, beside, runs, work)
+    return PlannedCall(
+        f"score by {name}", "rows", runtime.outermost_readouts(model.mesh), arguments, beside, runs, work
+    )
 
 
 class _PlannedStep:
@@ -269,9 +233,11 @@ class _PlannedStep:
             earlier |= {role: self.gradients[role] for role in stream.method.trained}
 
         state = {role: trainable_params(abstract.params[role]) for role in self.gradients}, abstract.optimizer
-        losses = [jax.ShapeDtypeStruct((), np.float32, sharding=replicated(setup.policy.mesh)) for _ in self._streams]
+        losses = [
+            jax.ShapeDtypeStruct((), np.float32, sharding=runtime.replicated(setup.policy.mesh)) for _ in self._streams
+        ]
         arguments = *state, self.gradients, losses, jax.ShapeDtypeStruct((), np.int32)
-        work = Work(0, 2 * bytes_per_device(state) + bytes_per_device(self.gradients))
+        work = Work(0, 2 * runtime.bytes_per_device(state) + runtime.bytes_per_device(self.gradients))
         updates = config.passes * config.minibatches
         update = self._trainer.jitted_update(frozenset(setup.optimizers))
         yield PlannedCall("update", "state", update, arguments, batches, updates, work)
@@ -292,8 +258,10 @@ class _PlannedStream:
         prompts, size, length = shape = setup.rollouts.spec.shape
         self.method, blank = self._learner.check_arrays(setup.rollouts.pad([], stream, shape).arrays)
         part_shape = prompts // config.minibatches, size, length
-        outlines = [outline(setup.rollouts.largest(setup.data.train[0]))] * part_shape[0]  # All groups are as large.
-        parts = [(x.bucket, x.rows(outlines)) for x in fill_microbatches(outlines, setup.buckets)]
+        outlines = [runtime.outline(setup.rollouts.largest(setup.data.train[0]))] * part_shape[
+            0
+        ]  # All groups are as large.
+        parts = [(x.bucket, x.rows(outlines)) for x in runtime.fill_microbatches(outlines, setup.buckets)]
         packed = Packed(outlines, parts, part_shape, setup.policy.mesh)
         self.rows = packed.rows * config.minibatches
         self.tokens = packed.tokens * config.minibatches
@@ -305,8 +273,8 @@ class _PlannedStream:
         # Shorter episodes may fill a larger microbatch than the longest do.
         possible = [*self._buckets, *(setup.buckets.largest if setup.fit.memory else ())]
         self.bucket = max(possible, key=lambda x: (x.tokens, x.length))
-        self._batch = abstract_batch(part_shape, self.bucket, setup.policy.mesh)
-        live = array_names(self.method.live_readouts, READOUTS) | self.method.vocabulary.keys()
+        self._batch = runtime.abstract_batch(part_shape, self.bucket, setup.policy.mesh)
+        live = training.array_names(self.method.live_readouts, READOUTS) | self.method.vocabulary.keys()
         self._live = self._readouts(live, part_shape)
         self._arrays = self._staged_arrays(blank, shape)
         self.held = self._batch, _copies(self._batch, 1), self._arrays  # For the whole step.
@@ -335,14 +303,14 @@ class _PlannedStream:
     def _reads(self, wanted: Collection[str], beside: Any) -> Iterator[PlannedCall]:
         method = self.method
         rest = set(wanted) - (self._live.keys() if method.vocabulary.keys() & set(wanted) else set())
-        for role, names in by_role(rest & array_names(method.roles, READOUTS), method.roles).items():
+        for role, names in training.by_role(rest & training.array_names(method.roles, READOUTS), method.roles).items():
             holder = method.holder(role)
             yield self.read(role + self._suffix, holder, self._params[holder], names, self.microbatches, beside)
 
     def read(self, name: str, role: str, params: Any, names: tuple[str, ...], runs: int, beside: Any) -> PlannedCall:
         model = self._setup.roles[role].model
         arguments = model.decoder, model.mesh, params, self._batch, names, self._setup.config.temperature
-        jitted = outermost_readouts(model.mesh)
+        jitted = runtime.outermost_readouts(model.mesh)
         return PlannedCall(f"read {name}", "rows", jitted, arguments, beside, runs, self._pass(role))
 
     def _pass(self, role: str, backward: int = 0) -> Work:
@@ -368,7 +336,7 @@ class _PlannedStream:
         return self._replicated(staged)
 
     def _replicated(self, tree: Any) -> Any:
-        return with_shardings(tree, jax.tree.map(lambda _: replicated(self._setup.policy.mesh), tree))
+        return runtime.with_shardings(tree, jax.tree.map(lambda _: runtime.replicated(self._setup.policy.mesh), tree))
 
 
 class PlannedRun:
@@ -379,7 +347,7 @@ class PlannedRun:
         self.mesh, self.trainer = self.setup.fit.mesh, Trainer(self.setup)
         self.step, state = _PlannedStep(self.trainer), self.trainer.abstract_state
         self.engines = _plan_engines(self.setup, state.params)
-        self.judges = reward_models(config, self.mesh)
+        self.judges = training.reward_models(config, self.mesh)
         self.resident = {
             "weights": state.params,
             "optimizer": (state.optimizer, state.memory),
@@ -408,16 +376,16 @@ def resolve_without_data(recipe: ConfigDict | Mapping[str, Any], overrides: Mapp
 
 def _plan_from_shapes(config: ConfigDict, devices: Sequence[Any], memory: int | None, slices: int = 1) -> Setup:
     """The setup that training would have for the longest data."""
-    config = with_judge_defaults(config)
-    streams = streams_for_run(config)
-    fit = choose_fit(config, streams, devices, memory, slices=slices)
-    config = updated(with_mesh_sizes(config, fit), _reward_stand_ins(config, streams))
-    policy = describe_policy(config, fit.mesh, shapes_only=True)
-    config = with_policy_defaults(config, policy)
+    config = training.with_judge_defaults(config)
+    streams = training.streams_for_run(config)
+    fit = training.choose_fit(config, streams, devices, memory, slices=slices)
+    config = updated(training.with_mesh_sizes(config, fit), _reward_stand_ins(config, streams))
+    policy = training.describe_policy(config, fit.mesh, shapes_only=True)
+    config = training.with_policy_defaults(config, policy)
     config = updated(config, {"group_size": config.group_size or (1 if "data_label" in streams.names else 2)})
     with contextlib.suppress(UserError):  # Only the data says whether a column has a number for each response.
-        return complete_setup(config, policy, streams, _longest_rows(config, streams, ()), fit)
-    return complete_setup(config, policy, streams, _longest_rows(config, streams, (config.group_size,)), fit)
+        return training.complete_setup(config, policy, streams, _longest_rows(config, streams, ()), fit)
+    return training.complete_setup(config, policy, streams, _longest_rows(config, streams, (config.group_size,)), fit)
 
 
 def _unscored(completions: list[Any]) -> list[None]:
@@ -432,7 +400,7 @@ def _reward_stand_ins(config: ConfigDict, streams: Streams) -> dict[str, Any]:
         section = reward_section_name(term)
         for key in settings.keys() - {"weight"}:
             values[f"{section}.{key}"] = MODEL_OPTIONS[key].default if key in MODEL_OPTIONS else None
-        is_judge = "model" in settings and use_of_model(term, settings) == Scoring.PREFERENCE
+        is_judge = "model" in settings and training.use_of_model(term, settings) == Scoring.PREFERENCE
         values[f"{section}.pairwise" if is_judge or "pairwise" in settings else f"{section}.fn"] = _unscored
     if not (found or config.source == "data" or config.env.fn) and {"reward", "ref_rewards", "segment_value"} & wanted:
         values["reward.fn"] = _unscored

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
+from jaxrl_lm import models
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.hosts import place
 from jaxrl_lm.models import (
@@ -26,23 +27,6 @@ from jaxrl_lm.models import (
     PlaceholderTokenizer,
     Text,
     Tokenizer,
-    abstract_heads,
-    add_adapter,
-    base_model_name,
-    choose_lora,
-    combine_params,
-    describe_lora,
-    init_lora_factors,
-    load_lora_factors,
-    load_params,
-    locate_model,
-    merge_adapter,
-    parse_dtype,
-    read_decoder_config,
-    read_head_info,
-    read_lora,
-    stored_heads,
-    trainable_params,
 )
 from jaxrl_lm.runtime import _cpu as cpu
 from jaxrl_lm.runtime._mesh import make_mesh, param_shardings, replicated, round_up, row_shards, with_shardings
@@ -82,7 +66,7 @@ class Model:
         Returns:
           With a LoRA adapter, its factors and the heads, and then the base. Without one, all of `params` and `{}`.
         """
-        trained = flatten_dict(trainable_params(params))
+        trained = flatten_dict(models.trainable_params(params))
         frozen = {path: x for path, x in flatten_dict(params).items() if path not in trained}
         return unflatten_dict(trained), unflatten_dict(frozen)
 
@@ -96,7 +80,7 @@ class Model:
         Returns:
           Parameters for `readouts` and `with_params`.
         """
-        return combine_params(frozen, trained)
+        return models.combine_params(frozen, trained)
 
     def readouts(
         self, params: Params, batch: Batch, names: Sequence[str] = ("logp",), *, temperature: float = 1.0
@@ -242,16 +226,18 @@ def load_model(
         raise UserError(f"seed must be a whole number from 0 to 2**31 - 1, not {seed!r}.")
     model = describe_model(path, mesh or make_mesh(), compute_dtype, remat)
     lora = _wanted_lora(model, lora_rank, lora_alpha, lora_targets)
-    folder = locate_model(path)
-    model = with_heads(model, sorted({*stored_heads(folder), *heads}))
-    model = dataclasses.replace(model, head_info=read_head_info(folder))
+    folder = models.locate_model(path)
+    model = with_heads(model, sorted({*models.stored_heads(folder), *heads}))
+    model = dataclasses.replace(model, head_info=models.read_head_info(folder))
     if lora is None:
         return model.with_params(load_weights(path, model, seed))
     config, adapted = model.decoder.config, with_adapter(model, lora).params
     is_stored = (folder / ADAPTER_CONFIG).is_file()
-    factors = load_lora_factors(folder, config, adapted) if is_stored else init_lora_factors(adapted, seed)
-    params = combine_params(adapted, load_params(folder, config, model.params, seed), factors)
-    return dataclasses.replace(model, params=params, base=BaseModel.at(base_model_name(path)))
+    factors = (
+        models.load_lora_factors(folder, config, adapted) if is_stored else models.init_lora_factors(adapted, seed)
+    )
+    params = models.combine_params(adapted, models.load_params(folder, config, model.params, seed), factors)
+    return dataclasses.replace(model, params=params, base=BaseModel.at(models.base_model_name(path)))
 
 
 def _wanted_lora(
@@ -269,11 +255,11 @@ def _wanted_lora(
     if targets is not None and not (isinstance(targets, Collection) and len(targets) > 0):
         raise UserError(f"lora_targets must be a list of names, not {targets!r}.")
     config = model.decoder.config
-    stored = read_lora(model.folder, config, model.params)
-    lora = choose_lora(config, model.params, stored, int(rank), alpha, targets, "lora_")
+    stored = models.read_lora(model.folder, config, model.params)
+    lora = models.choose_lora(config, model.params, stored, int(rank), alpha, targets, "lora_")
     if stored and stored != lora:
         raise UserError(
-            f"The stored adapter has {describe_lora(config, model.params, stored, 'lora_')}. Give those values to "
+            f"The stored adapter has {models.describe_lora(config, model.params, stored, 'lora_')}. Give those values to "
             "train it further, or export it merged and put a new adapter on that."
         )
     return lora
@@ -283,10 +269,10 @@ def describe_model(
     path: str | os.PathLike[str], mesh: Mesh, compute_dtype: str, remat: bool = False, *, shapes_only: bool = False
 ) -> Model:
     """Makes a model with abstract parameters. This checks its config and tokenizer, and fetches no weights."""
-    folder = locate_model(path, weights=False)
-    config = read_decoder_config(folder)
+    folder = models.locate_model(path, weights=False)
+    config = models.read_decoder_config(folder)
     unroll = cpu.unrolls_layers(mesh, remat)
-    decoder = Decoder(config, parse_dtype(compute_dtype), remat, unroll, head_shards=mesh.shape["tensor"])
+    decoder = Decoder(config, models.parse_dtype(compute_dtype), remat, unroll, head_shards=mesh.shape["tensor"])
     tokenizer = PlaceholderTokenizer() if shapes_only else Tokenizer(folder)
     if tokenizer.size > config.vocab_size:
         raise UserError(
@@ -294,35 +280,37 @@ def describe_model(
             "Save the model with its own tokenizer, or resize its embeddings."
         )
     shapes = decoder.abstract_params()
-    read_lora(folder, config, shapes)
+    models.read_lora(folder, config, shapes)
     return Model(with_shardings(shapes, param_shardings(mesh, shapes)), mesh, decoder, tokenizer, folder.absolute())
 
 
 def with_heads(model: Model, names: Collection[str]) -> Model:
     """An abstract model with just these heads."""
     shapes = {key: x for key, x in model.params.items() if key != "heads"}
-    shapes |= {"heads": abstract_heads(model.decoder.config, names)} if names else {}
+    shapes |= {"heads": models.abstract_heads(model.decoder.config, names)} if names else {}
     return model.with_params(with_shardings(shapes, param_shardings(model.mesh, shapes)))
 
 
 def with_adapter(model: Model, lora: Lora | None) -> Model:
     """An abstract model with this adapter."""
-    shapes = add_adapter(model.decoder.config, model.params, lora) if lora else model.params
+    shapes = models.add_adapter(model.decoder.config, model.params, lora) if lora else model.params
     return model.with_params(with_shardings(shapes, param_shardings(model.mesh, shapes)))
 
 
 def merge_stored_adapter(folder: Path, model: Model, params: Params) -> Params:
     """Merges the adapter in `folder`, if any, into the `params` read from there for the abstract `model`."""
-    if not (lora := read_lora(folder, model.decoder.config, model.params)):
+    if not (lora := models.read_lora(folder, model.decoder.config, model.params)):
         return params
     adapted = with_adapter(model, lora).params
-    return merge_adapter(combine_params(adapted, params, load_lora_factors(folder, model.decoder.config, adapted)))
+    return models.merge_adapter(
+        models.combine_params(adapted, params, models.load_lora_factors(folder, model.decoder.config, adapted))
+    )
 
 
 def load_weights(path: str | os.PathLike[str], model: Model, seed: int = 0) -> Params:
     """Reads the weights at `path` into the shapes and shardings of `model.params`."""
-    folder = locate_model(path)
-    return merge_stored_adapter(folder, model, load_params(folder, model.decoder.config, model.params, seed))
+    folder = models.locate_model(path)
+    return merge_stored_adapter(folder, model, models.load_params(folder, model.decoder.config, model.params, seed))
 
 
 def check_same_tokens(policy: Model, other: Model, max_length: int, name: str) -> None:

@@ -21,21 +21,11 @@ from jax.sharding import Mesh
 from jaxrl_lm.errors import UserError
 from jaxrl_lm.models import Q_HEADS, Decoder, Params, action_values, state_values, straight_through, unembedding
 from jaxrl_lm.runtime import _cpu as cpu
+from jaxrl_lm.runtime import _packing
 from jaxrl_lm.runtime._attention import tree_attention
 from jaxrl_lm.runtime._mesh import GATHERED, TRAINING, constrain, gather_layer, gather_rounded, power_of_two, row_shards
 from jaxrl_lm.runtime._microbatches import fill_rows
-from jaxrl_lm.runtime._packing import (
-    ActionIndex,
-    Batch,
-    Bucket,
-    PackedRow,
-    TableShape,
-    build_batch,
-    by_episode,
-    place_index,
-    table_shape,
-    with_columns,
-)
+from jaxrl_lm.runtime._packing import ActionIndex, Batch, Bucket, PackedRow, TableShape
 from jaxrl_lm.runtime._trees import Trajectory, TrajectoryGroup, locate, outline, token_ids
 from jaxrl_lm.vocabulary import EXCLUDED
 
@@ -146,7 +136,7 @@ def read_together(
     def of_tokens(by_slot: jax.Array) -> jax.Array:
         return jax.vmap(lambda row, slots: row[slots])(by_slot, batch.slots)
 
-    unpack = functools.partial(by_episode, mesh, batch)
+    unpack = functools.partial(_packing.by_episode, mesh, batch)
     own, joined = jax.tree.map(lambda x: unpack(of_tokens(x)), (own, joined))
     for key in names:
         if "hidden" in names[key]:
@@ -294,7 +284,7 @@ def read_groups(
 
     def read_waiting(bucket: Bucket, table: TableShape) -> None:
         rows, targets = zip(*waiting.pop((bucket, table)), strict=True)
-        batch = build_batch(model.mesh, rows, bucket, _every_token(model.mesh, bucket), table=table)
+        batch = _packing.build_batch(model.mesh, rows, bucket, _every_token(model.mesh, bucket), table=table)
         read = outermost_readouts(model.mesh)
         arrays = read(model.decoder, model.mesh, model.params, batch, tuple(sorted(set(names))), float(temperature))
         arrays = jax.device_get(arrays)
@@ -303,7 +293,7 @@ def read_groups(
 
     for call, reading in zip(calls, readings, strict=True):
         bucket, rows = _pack_call(model, call if "value_ahead" in names else _without_next_states(call))
-        shape = bucket, table_shape(rows)
+        shape = bucket, _packing.table_shape(rows)
         for row in rows:
             waiting[shape].append((row, reading))
             if len(waiting[shape]) == bucket.rows:
@@ -340,7 +330,7 @@ def _pack_call(model: "Model", groups: Sequence[TrajectoryGroup]) -> tuple[Bucke
 def _every_token(mesh: Mesh, bucket: Bucket) -> ActionIndex:
     """The index with which the readouts are `[R, 1, L]`, by token, whatever the groups."""
     places = np.arange(bucket.tokens, dtype=np.int32).reshape(bucket.rows, bucket.length)
-    return place_index(ActionIndex(places, places[:, -1], (bucket.rows, 1, bucket.length)), mesh)
+    return _packing.place_index(ActionIndex(places, places[:, -1], (bucket.rows, 1, bucket.length)), mesh)
 
 
 def _without_next_states(groups: Sequence[TrajectoryGroup]) -> list[TrajectoryGroup]:
@@ -357,7 +347,7 @@ def _blank_readouts(model: "Model", trajectory: Trajectory, names: Sequence[str]
 
 def _store(reading: Reading, row: PackedRow, by_token: dict[str, np.ndarray]) -> None:
     """Copies the readouts of a row to the trajectories whose actions are in it."""
-    for start, subtree in with_columns(row):
+    for start, subtree in _packing.with_columns(row):
         for path, nodes, ahead in locate(subtree):
             for name, values in by_token.items():
                 places = np.append(nodes[:-1], ahead) if name == "value_ahead" else nodes

@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -99,12 +100,7 @@ class DrawSettings(NamedTuple):
         return jnp.where(mask[:, None] > 0, logits, -jnp.inf)
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    meta_fields=("max_new_tokens", "stop_ids", "guidance", "rewards"),
-    data_fields=("models", "prompts", "keys", "settings", "drawn", "step_ends", "given"),
-)
-@dataclasses.dataclass(frozen=True)
+@flax.struct.dataclass
 class Decoding:
     """The models and settings with which B contexts are continued, and the moves that searches are made of."""
 
@@ -112,11 +108,11 @@ class Decoding:
     prompts: Any  # [B, P] the contexts. Only guides and critics read them.
     keys: jax.Array  # [B]
     settings: DrawSettings
-    max_new_tokens: int  # The room for each continuation.
-    stop_ids: tuple[int, ...]
-    guidance: Guidance = dataclasses.field(default_factory=Guidance)
+    max_new_tokens: int = flax.struct.field(pytree_node=False)  # The room for each continuation.
+    stop_ids: tuple[int, ...] = flax.struct.field(pytree_node=False)
+    guidance: Guidance = flax.struct.field(pytree_node=False, default_factory=Guidance)
     # Scores sequences on the host, where a mask is true: `[B, N, objectives]`. With it, nothing above it is jitted.
-    rewards: Callable[[Continuations, jax.Array], jax.Array] | None = None
+    rewards: Callable[[Continuations, jax.Array], jax.Array] | None = flax.struct.field(False, default=None)
     drawn: Any = 0  # [B, 1] how many of each context's tokens were drawn with the same key before
     step_ends: jax.Array | None = None  # [vocabulary] true on the tokens at which `sample` pauses
     given: Any = None  # [B, N, T] tokens that `sample` takes in place of those that it draws, or -1

@@ -18,17 +18,8 @@ from jaxrl_lm.errors import UserError
 from jaxrl_lm.hosts import fetch, place
 from jaxrl_lm.models import Decoder, Params, unembedding
 from jaxrl_lm.runtime import Model, check_stop_ids, constrain, cpu, on_cpu, row_shards, sharding, with_shardings
-from jaxrl_lm.sampling._cache import (
-    NO_PAGE,
-    PageTable,
-    Pool,
-    PrefillInputs,
-    empty_pool,
-    page_bytes,
-    pool_shardings,
-    shard_pool,
-    write_pages,
-)
+from jaxrl_lm.sampling import _cache
+from jaxrl_lm.sampling._cache import NO_PAGE, PageTable, Pool, PrefillInputs
 from jaxrl_lm.sampling._decode import Decoding, DrawSettings, check_allowed, fold_each
 from jaxrl_lm.sampling._guidance import Guidance
 from jaxrl_lm.sampling._layout import EngineLayout
@@ -93,7 +84,7 @@ def _gather_across(decoder: Decoder, mesh: Mesh, source: Mesh, structure: Any, s
     return jax.jit(inspect.unwrap(gather_weights), static_argnums=(0, 1, 2), out_shardings=weights.shardings())
 
 
-_new_pool = jax.jit(empty_pool, static_argnums=(0, 1, 2, 3))
+_new_pool = jax.jit(_cache.empty_pool, static_argnums=(0, 1, 2, 3))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2, 3))
@@ -101,7 +92,7 @@ def _grow_pool(mesh: Mesh, pool: Pool, pages: int, window_pages: int) -> Pool:
     def pad(x: Any, size: int) -> Any:
         return None if x is None else jnp.pad(x, [(0, 0), (0, size - x.shape[1]), *[(0, 0)] * (x.ndim - 2)])
 
-    return shard_pool(mesh, Pool(*map(pad, pool, (pages, pages, pages, window_pages, window_pages))))
+    return _cache.shard_pool(mesh, Pool(*map(pad, pool, (pages, pages, pages, window_pages, window_pages))))
 
 
 @functools.partial(jax.jit, donate_argnums=1)
@@ -125,7 +116,7 @@ def decode(
     state = decoding.sample(decoding.start(1, inputs.limits), keys[:, None], steps)
     if guidance.guide is None:  # Guided samples end in one tick, and need no pages.
         decoder, mesh = weights[0].decoder, weights[0].mesh
-        pools = [write_pages(decoder, mesh, pools[0], inputs.pages, state.tails[0], state.hidden[0][:, 0])]
+        pools = [_cache.write_pages(decoder, mesh, pools[0], inputs.pages, state.tails[0], state.hidden[0][:, 0])]
     return pools, (state.tokens[:, 0], state.logp[:, 0], state.lengths[:, 0])
 
 
@@ -198,7 +189,7 @@ class Executor:
             own = jax.tree.map(lambda x, new: None if new is None else x, own, gather_weights.eval_shape(*arguments))
             weights.append(_fill_in(own, params))
             pool = _new_pool.eval_shape(decoder, mesh, self._layout.pages, self._layout.window_pages)
-            pools.append(with_shardings(pool, pool_shardings(mesh, pool)))
+            pools.append(with_shardings(pool, _cache.pool_shardings(mesh, pool)))
         for_tick = _with_allowed(for_tick, self._all_tokens(len(for_tick.limits)))
         for_prefill, for_tick = (with_shardings(x, self._by_row(x)) for x in (for_prefill, for_tick))
         return EngineCalls(
@@ -250,7 +241,7 @@ class Executor:
         layout, mesh = self._layout, self._mesh
         pages = layout.pages
         if on_cpu(mesh):
-            pages = cpu.pool_pages(layout.slots // row_shards(mesh), page_bytes(self._decoders[0], mesh), used)
+            pages = cpu.pool_pages(layout.slots // row_shards(mesh), _cache.page_bytes(self._decoders[0], mesh), used)
         return min(pages, layout.pages), min(pages, layout.window_pages)
 
     def _by_row(self, inputs: Any) -> Any:

@@ -10,20 +10,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxrl_lm import runtime
 from jaxrl_lm.hosts import in_lockstep
 from jaxrl_lm.models import Decoder, cast_matrices, unembedding
-from jaxrl_lm.runtime import (
-    GATHERED,
-    Model,
-    cpu,
-    device_memory,
-    on_cpu,
-    param_shardings,
-    row_shards,
-    sizes_for,
-    slice_sizes,
-    usable_memory,
-)
+from jaxrl_lm.runtime import GATHERED, Model, cpu, on_cpu, row_shards, sizes_for
 from jaxrl_lm.sampling._cache import page_bytes, pages_for, window_pages
 from jaxrl_lm.sampling._model import for_sampling
 
@@ -103,7 +93,7 @@ def default_memory(models: Sequence[Model], beside: Iterable[Model] = ()) -> int
     tensor = max(x for x in [1, *_tensor_sizes(mesh)] if x <= _near_devices(mesh))
     copied = sum(_weight_bytes(model, tensor).copied for model in models)
     with in_lockstep(mesh.is_multi_process):
-        limit = usable_memory(device_memory() or 0)
+        limit = runtime.usable_memory(runtime.device_memory() or 0)
     return int(copied + (limit - stored - copied) // 3)
 
 
@@ -116,7 +106,7 @@ def _tensor_sizes(mesh: Mesh) -> list[int]:
 
 def _near_devices(mesh: Mesh) -> int:
     """How many neighbours on the mesh have fast links to each other: the GPUs of a node, or chips of a TPU slice."""
-    return min(*slice_sizes(mesh.devices.flat), _WIDEST_TENSOR)
+    return min(*runtime.slice_sizes(mesh.devices.flat), _WIDEST_TENSOR)
 
 
 class _Candidate:
@@ -238,7 +228,7 @@ class _Shard:
 def _weight_bytes(model: Model, tensor: int) -> _WeightBytes:
     decoder, mesh = for_sampling(model, tensor)
     given = jax.tree.map(_Shard.of, model.params)
-    layouts = param_shardings(mesh, model.params, GATHERED)
+    layouts = runtime.param_shardings(mesh, model.params, GATHERED)
     own = jax.tree.map(lambda x, layout: _Shard(layout.shard_shape(x.shape), x.dtype), model.params, layouts)
     own = cast_matrices(own, decoder.dtype)
     matrix: Any = unembedding(own).astype(decoder.dtype)

@@ -13,43 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxrl_lm.models import (
-    CUSTOM_MATMULS,
-    LORA_A,
-    Decoder,
-    Params,
-    cast_matrices,
-    einsum,
-    soft_cap,
-    unembedding,
-    unstack,
-)
-from jaxrl_lm.runtime import (
-    GATHERED,
-    TRAINING,
-    Model,
-    constrain,
-    cpu,
-    param_shardings,
-    replicated,
-    round_up,
-    row_shards,
-    sharding,
-    sizes_for,
-)
+from jaxrl_lm import models, runtime
+from jaxrl_lm.models import CUSTOM_MATMULS, LORA_A, Decoder, Params
+from jaxrl_lm.runtime import GATHERED, TRAINING, Model, constrain, cpu, row_shards, sharding, sizes_for
+from jaxrl_lm.sampling import _cache
 from jaxrl_lm.sampling._attention import CachedAttention, Queries, paged_kernel_for
-from jaxrl_lm.sampling._cache import (
-    KV,
-    KV_AXES,
-    PageTable,
-    Pool,
-    empty_pool,
-    page_shape,
-    pages_for,
-    take_by_shard,
-    write_pages,
-    writers,
-)
+from jaxrl_lm.sampling._cache import KV, KV_AXES, PageTable, Pool
 
 
 @flax.struct.dataclass
@@ -64,21 +33,21 @@ class SamplerWeights:
     @classmethod
     def of(cls, decoder: Decoder, mesh: Mesh, params: Params, source: Mesh | None = None) -> Self:
         """Converts parameters that are sharded for training on `source`, by default the same mesh."""
-        params = cast_matrices(params, decoder.dtype)
+        params = models.cast_matrices(params, decoder.dtype)
         if source is not None and source != mesh:
             params = _reshard(params, source, mesh)
         elif mesh.shape["fsdp"] > 1:
             for rules in (TRAINING, GATHERED):  # The first has the weights rounded before they are gathered.
-                params = jax.lax.with_sharding_constraint(params, param_shardings(mesh, params, rules))
+                params = jax.lax.with_sharding_constraint(params, runtime.param_shardings(mesh, params, rules))
         if mesh.shape["tensor"] > 2:  # A sum of two parts has only one order.
             matmuls = dict.fromkeys(("kernel", LORA_A), _OrderedProduct(mesh))
             split = {name: params["layers"][name] | {CUSTOM_MATMULS: matmuls} for name in ("output", "down")}
             params["layers"] = params["layers"] | split
         if decoder.unroll:
-            params["layers"] = unstack(params["layers"])
+            params["layers"] = models.unstack(params["layers"])
         if cpu.streams_weights(decoder):
             params["layers"] = [{name: _transpose_kernel(x) for name, x in own.items()} for own in params["layers"]]
-        matrix = unembedding(params).astype(decoder.dtype)
+        matrix = models.unembedding(params).astype(decoder.dtype)
         params.pop("unembedding", None)
         if cpu.transposes_unembedding(decoder, mesh):
             matrix = cpu.pad_stride(mesh, constrain(mesh, matrix.T, (None, "vocab")))
@@ -86,7 +55,10 @@ class SamplerWeights:
 
     def shardings(self) -> "SamplerWeights":
         axes = (None, "vocab") if cpu.transposes_unembedding(self.decoder, self.mesh) else ("vocab",)
-        layouts: Any = param_shardings(self.mesh, self.params, GATHERED), sharding(self.mesh, self.matrix.shape, axes)
+        layouts: Any = (
+            runtime.param_shardings(self.mesh, self.params, GATHERED),
+            sharding(self.mesh, self.matrix.shape, axes),
+        )
         return SamplerWeights(self.decoder, self.mesh, *layouts)
 
     @property
@@ -96,7 +68,9 @@ class SamplerWeights:
     def logits(self, hidden: jax.Array, spread: bool = False) -> jax.Array:
         """Float32 logits. A device gets its shard's rows whole or, with `spread`, its own part of them."""
         if cpu.streams_weights(self.decoder):
-            return soft_cap(_TransposedProduct()(hidden, self.matrix, jnp.float32), self.decoder.config.logit_softcap)
+            return models.soft_cap(
+                _TransposedProduct()(hidden, self.matrix, jnp.float32), self.decoder.config.logit_softcap
+            )
         matrix = self.matrix.T if cpu.transposes_unembedding(self.decoder, self.mesh) else self.matrix
         # Asked at once for whole logits, XLA would gather the matrix instead of them, for every token.
         split = constrain(self.mesh, self.decoder.logits(hidden, matrix), ("rows", None, "vocab"))
@@ -117,10 +91,10 @@ class _OrderedProduct:
     def __call__(self, x: jax.Array, matrix: jax.Array, dtype: Any) -> jax.Array:
         size = self.mesh.shape["tensor"]
         if len(matrix) % size:
-            return einsum("bti,io->bto", x, matrix, dtype)
+            return models.einsum("bti,io->bto", x, matrix, dtype)
 
         def on_a_device(x: jax.Array, matrix: jax.Array) -> jax.Array:
-            part = einsum("bti,io->bto", x, matrix, dtype)
+            part = models.einsum("bti,io->bto", x, matrix, dtype)
             if part.shape[-1] % size:
                 return functools.reduce(jnp.add, jax.lax.all_gather(part, "tensor"))
             parts = jax.lax.all_to_all(part.reshape(*part.shape[:2], size, -1), "tensor", 2, 0)
@@ -149,7 +123,7 @@ class _TransposedProduct:
 
     def __call__(self, x: jax.Array, matrix: jax.Array, dtype: Any) -> jax.Array:
         columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
-        product = jax.lax.optimization_barrier(einsum("oi,ib->ob", matrix, columns, dtype))
+        product = jax.lax.optimization_barrier(models.einsum("oi,ib->ob", matrix, columns, dtype))
         return product.T.reshape(*x.shape[:-1], -1)
 
 
@@ -163,13 +137,13 @@ def _reshard(params: Params, source: Mesh, mesh: Mesh) -> Params:
     """Takes parameters from one mesh to another. XLA may do that through a whole copy, so layers go one by one."""
 
     def move(tree: Params) -> Params:
-        tree = jax.lax.with_sharding_constraint(tree, param_shardings(source, tree))
-        tree = jax.lax.with_sharding_constraint(tree, replicated(source))
-        return jax.lax.with_sharding_constraint(tree, param_shardings(mesh, tree, GATHERED))
+        tree = jax.lax.with_sharding_constraint(tree, runtime.param_shardings(source, tree))
+        tree = jax.lax.with_sharding_constraint(tree, runtime.replicated(source))
+        return jax.lax.with_sharding_constraint(tree, runtime.param_shardings(mesh, tree, GATHERED))
 
     others = move({name: x for name, x in params.items() if name != "layers"})
     params = others | {"layers": jax.lax.map(move, params["layers"])}
-    return jax.lax.with_sharding_constraint(params, param_shardings(mesh, params, GATHERED))
+    return jax.lax.with_sharding_constraint(params, runtime.param_shardings(mesh, params, GATHERED))
 
 
 def for_sampling(model: Model, tensor: int) -> tuple[Decoder, Mesh]:
@@ -196,11 +170,11 @@ class CachedModel:
     def last_hidden(self) -> jax.Array:
         """The `[B, 1, width]` hidden state after each context."""
         last = self.table.last(sizes_for(self.weights.mesh).page)
-        return take_by_shard(self.pool.hidden, jnp.take_along_axis(self.table.pages, last, 1))
+        return _cache.take_by_shard(self.pool.hidden, jnp.take_along_axis(self.table.pages, last, 1))
 
     def empty_tail(self, count: int, length: int) -> KV:
         """A tail with room for `count` continuations of `length` tokens."""
-        layers, heads, _, head_dim = page_shape(self.weights.decoder, self.weights.mesh)
+        layers, heads, _, head_dim = _cache.page_shape(self.weights.decoder, self.weights.mesh)
         zeros = jnp.zeros((len(self.table.pages), count, layers, heads, length, head_dim), self.pool.keys.dtype)
         zeros = constrain(self.weights.mesh, zeros, KV_AXES)
         return zeros, zeros
@@ -226,10 +200,10 @@ class CachedModel:
         table, size = self.table, tokens.shape[1]
         first = table.last(size) * size
         positions = first + jnp.arange(size)
-        rows = Queries(table, positions[:, None], writer=writers(self.pool, table, pages[0]))
+        rows = Queries(table, positions[:, None], writer=_cache.writers(self.pool, table, pages[0]))
         hidden, new = self._run(tokens[:, None], rows, None)
         last = jnp.take_along_axis(hidden, jnp.maximum(table.lengths[:, None] - first - 1, 0)[:, :, None], 1)
-        return write_pages(self.weights.decoder, self.weights.mesh, self.pool, pages, new, last[:, 0])
+        return _cache.write_pages(self.weights.decoder, self.weights.mesh, self.pool, pages, new, last[:, 0])
 
     def _decode(self, tail: KV, tokens: jax.Array, place: jax.Array) -> tuple[jax.Array, KV]:
         """Runs `[B, N, K]` tokens, of which each sees its context, the tail before `place`, and itself."""
@@ -278,16 +252,16 @@ def prefill_prompts(
     """Prefills right-padded `[B, P]` prompts into a pool of their own. B is a multiple of the row shards."""
     # The barrier keeps XLA from moving this work into a loop.
     weights = jax.lax.optimization_barrier(SamplerWeights.of(decoder, mesh, params))
-    sizes, count = sizes_for(mesh), pages_for(mesh, prompts.shape[1])
+    sizes, count = sizes_for(mesh), _cache.pages_for(mesh, prompts.shape[1])
     per_shard = len(prompts) // row_shards(mesh)
-    entries = jnp.arange(round_up(count, sizes.block))
+    entries = jnp.arange(runtime.round_up(count, sizes.block))
     pages = (jnp.arange(len(prompts)) % per_shard)[:, None] * count + jnp.minimum(entries, count - 1)
 
     # Each page is a row of the prefill, which ends in it. A page past the end of its prompt is an empty row.
     starts = jnp.arange(count) * sizes.page
     so_far = jnp.where(starts < lengths[:, None], jnp.minimum(lengths[:, None], starts + sizes.page), 0).reshape(-1)
     tokens = jnp.pad(prompts, ((0, 0), (0, count * sizes.page - prompts.shape[1]))).reshape(-1, sizes.page)
-    pool = empty_pool(decoder, mesh, per_shard * count)
+    pool = _cache.empty_pool(decoder, mesh, per_shard * count)
     model = CachedModel(weights, pool, PageTable(pages.repeat(count, 0), so_far, so_far))
     lengths = jnp.clip(lengths, 0, count * sizes.page)
     filled = model.prefill(tokens, (pages[:, :count].reshape(-1), None))

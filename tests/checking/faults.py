@@ -6,7 +6,7 @@ import sys
 import jax
 import jax.numpy as jnp
 
-from jaxrl_lm import checking, cli
+from jaxrl_lm import checking, cli, runtime
 from jaxrl_lm.runtime import AttentionSpec, _attention
 from jaxrl_lm.runtime._kernels import Triton
 
@@ -53,7 +53,8 @@ def use_kernel(monkeypatch, kind):
     def choose(platform, length, dtype, head_dim):
         return None if dtype == jnp.float32 else kind(128, 64, dtype, interpret=True)
 
-    monkeypatch.setattr(_attention, "choose_kernel", choose)
+    for module in (_attention, runtime):
+        monkeypatch.setattr(module, "choose_kernel", choose)
 
 
 def shrink_check(monkeypatch):

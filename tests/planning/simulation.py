@@ -25,12 +25,12 @@ def simulate(monkeypatch, hbm_gib=None, kernels_of="other"):
     def describe(tpu, slices):
         return jax.devices()[: tpu.devices * slices], int((hbm_gib or HBM_GIB[tpu.generation]) * 2**30)
 
-    for module in (planning, _compiler):
-        monkeypatch.setattr(module, "describe_machine", describe)
+    monkeypatch.setattr(_compiler, "describe_machine", describe)
     for module in (_setup, _loading) if hbm_gib else ():
         monkeypatch.setattr(module, "device_memory", lambda: int(hbm_gib * 2**30))
     monkeypatch.setattr(_compiler, "peak_bytes", peak_on_a_cpu)
-    monkeypatch.setattr(_attention, "choose_kernel", lambda _, *rest: choose_kernel(kernels_of, *rest))
+    for module in (_attention, planning):
+        monkeypatch.setattr(module, "choose_kernel", lambda _, *rest: choose_kernel(kernels_of, *rest))
     for name, module in list(sys.modules.items()):
         if name.startswith("jaxrl_lm.") and hasattr(module, "on_cpu"):
             monkeypatch.setattr(module, "on_cpu", lambda _: False)

@@ -14,7 +14,7 @@ import jaxrl_lm
 from jaxrl_lm.accelerators import parse_tpu
 from jaxrl_lm.cli import main
 from jaxrl_lm.launch._bundle import LIBTPU_INIT_ARGS
-from jaxrl_lm.planning import _calls, _compiler, compile_call
+from jaxrl_lm.planning import _calls, _compiler
 from jaxrl_lm.planning._calls import PlannedCall
 from jaxrl_lm.planning._compiler import bytes_asked_for, find_collectives
 from jaxrl_lm.runtime import Bucket, abstract_batch, describe_model
@@ -138,7 +138,7 @@ def test_a_refused_program_counts_with_the_state_that_it_is_not_given():
 
     weights, moments = (jax.ShapeDtypeStruct((size * GIB,), np.int8) for size in (1, 2))
     program = PlannedCall("gradient", "rows", types.SimpleNamespace(lower=refuse), (weights,), (), 1, _calls.Work())
-    compiled = compile_call(program, [weights, weights, moments], 16 * GIB)
+    compiled = _compiler.compile_call(program, [weights, weights, moments], 16 * GIB)
     assert not compiled.fits and compiled.total == 19 * GIB
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxrl_lm
+from jaxrl_lm import runtime
 from jaxrl_lm.checking import _compare_kernels
 from jaxrl_lm.runtime import (
     KERNEL_TOLERANCE,
@@ -106,7 +107,8 @@ def test_a_failed_check_takes_back_an_earlier_pass(chosen, monkeypatch):
     faults.use_kernel(monkeypatch, Triton)
     monkeypatch.setattr(_attention, "kernel_error", lambda *_: 0.0)
     assert chosen() is Triton
-    monkeypatch.setattr(_attention, "kernel_error", lambda *_: 1.0)
+    for module in (_attention, runtime):
+        monkeypatch.setattr(module, "kernel_error", lambda *_: 1.0)
     assert chosen() is Triton
     assert not any(x["ok"] for x in _compare_kernels(single_device(), 256))
     assert chosen() is Blockwise

@@ -62,7 +62,7 @@ def test_if_nothing_fits_the_smallest_layout_holds_one_whole_sequence(large):
 
 
 def test_by_default_an_engine_takes_its_copy_and_a_third_of_what_all_weights_leave(large, monkeypatch):
-    monkeypatch.setattr(_layout, "device_memory", lambda: 64 * GIB)
+    monkeypatch.setattr(jaxrl_lm.runtime, "device_memory", lambda: 64 * GIB)
     model, other = (large(jaxrl_lm.make_mesh()) for _ in range(2))
     stored, copy = 32.1e9 / 8, 17.1e9 / 8
     expected = copy + (0.92 * 64 * GIB - 2 * stored - copy) / 3
