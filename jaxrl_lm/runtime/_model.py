@@ -258,9 +258,10 @@ def _wanted_lora(
     stored = models.read_lora(model.folder, config, model.params)
     lora = models.choose_lora(config, model.params, stored, int(rank), alpha, targets, "lora_")
     if stored and stored != lora:
+        settings = models.describe_lora(config, model.params, stored, "lora_")
         raise UserError(
-            f"The stored adapter has {models.describe_lora(config, model.params, stored, 'lora_')}. Give those values to "
-            "train it further, or export it merged and put a new adapter on that."
+            f"The stored adapter has {settings}. Give those values to train it further, or export it merged and put a "
+            "new adapter on that."
         )
     return lora
 
