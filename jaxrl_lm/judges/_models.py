@@ -23,6 +23,7 @@ from jaxrl_lm.judges._functions import assistant_texts, completion_text, prompt_
 from jaxrl_lm.models import DistilBert, Scoring, Text, Tokenizer, encode_within, locate_model, to_conversation
 from jaxrl_lm.runtime import Model, Trajectory, TrajectoryGroup
 
+_Path = str | os.PathLike[str]
 Groups = Sequence[Hashable] | None  # A label for each completion. Consecutive equal labels are a group.
 _Query = tuple[Sequence[int], Sequence[int]]  # Token ids, and the positions in them at which to read the model.
 
@@ -104,12 +105,12 @@ class Classifier:
         return [float(self._to_score(x)) for x in self._model.logits(ids, group_ids)]
 
 
-def default_output(path: str | os.PathLike[str]) -> str:
+def default_output(path: _Path) -> str:
     config = _read_classifier(path)
     return "logit" if isinstance(config, Scoring) and len(config.labels) == 1 else "probability"
 
 
-def _read_classifier(path: str | os.PathLike[str]) -> Scoring | DistilBert:
+def _read_classifier(path: _Path) -> Scoring | DistilBert:
     folder = locate_model(path, weights=False)
     config = DistilBert.from_config(folder) or models.read_decoder_config(folder).scoring
     if config is None or (isinstance(config, Scoring) and config.task != Scoring.REWARD):
@@ -118,7 +119,7 @@ def _read_classifier(path: str | os.PathLike[str]) -> Scoring | DistilBert:
 
 
 def _score_function(
-    path: str | os.PathLike[str], config: Scoring | DistilBert, label: str | None, output: str
+    path: _Path, config: Scoring | DistilBert, label: str | None, output: str
 ) -> Callable[[np.ndarray], np.ndarray]:
     """A function from a classifier's logits `[..., labels]` to the `output` of one label, `[...]`."""
     names = [name.lower() for name in config.labels]
@@ -144,7 +145,7 @@ def _score_function(
 class _DecoderClassifier:
     """A decoder with a classifier's output layer, which can be read after any token."""
 
-    def __init__(self, path: str | os.PathLike[str], mesh: Mesh | None) -> None:
+    def __init__(self, path: _Path, mesh: Mesh | None) -> None:
         self._model = model = load_frozen(path, mesh)
         config = model.decoder.config
         assert config.classifier is not None
@@ -179,7 +180,7 @@ class _DecoderClassifier:
 class _Encoder:
     """DistilBERT, with the methods that `Classifier` also finds on a `_DecoderClassifier`."""
 
-    def __init__(self, path: str | os.PathLike[str], network: DistilBert, mesh: Mesh) -> None:
+    def __init__(self, path: _Path, network: DistilBert, mesh: Mesh) -> None:
         folder = locate_model(path)
         self._network, self._mesh, self.tokenizer = network, mesh, models.load_hf_tokenizer(folder)
         self.tokenizer.truncation_side = "left"  # The completion comes last, and must not be what is lost.
@@ -248,7 +249,7 @@ class ProcessRewardModel:
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: _Path,
         label: str | None = None,
         *,
         output: str = "probability",
@@ -314,7 +315,7 @@ def _split_steps(texts: Sequence[str], separator: str) -> dict[int, str]:
 class PairwiseJudge:
     """Asks a language model which response is better: `p(A) / (p(A) + p(B))`. A preference model has its own rubric."""
 
-    def __init__(self, path: str | os.PathLike[str], rubric: str | None = None, *, mesh: Mesh | None = None) -> None:
+    def __init__(self, path: _Path, rubric: str | None = None, *, mesh: Mesh | None = None) -> None:
         self._path, self._model = path, load_frozen(path, mesh)
         self._tokenizer, scoring = self._model.tokenizer, self._model.decoder.config.scoring
         self._rubric = scoring.rubric if scoring and rubric is None else rubric
@@ -395,11 +396,7 @@ class FollowUpReward:
     """
 
     def __init__(
-        self,
-        path: str | os.PathLike[str],
-        follow_ups: Sequence[Sequence[Sequence[str]]] | bool = True,
-        *,
-        mesh: Mesh | None = None,
+        self, path: _Path, follow_ups: Sequence[Sequence[Sequence[str]]] | bool = True, *, mesh: Mesh | None = None
     ) -> None:
         self._model = load_frozen(path, mesh)
         self._tokenizer = tokenizer = self._model.tokenizer
@@ -428,7 +425,7 @@ class FollowUpReward:
         return [math.fsum(terms) for terms in logp * np.array(list(self._weights.values()))]
 
 
-def load_frozen(path: str | os.PathLike[str], mesh: Mesh | None) -> Model:
+def load_frozen(path: _Path, mesh: Mesh | None) -> Model:
     """Loads a model in float32, without heads, and with any adapter merged."""
     model = runtime.describe_model(path, mesh or runtime.make_mesh(), "float32")
     model, folder = with_scoring(model, model.decoder.config.scoring), locate_model(path)

@@ -19,18 +19,8 @@ from typing import Any
 import jinja2
 
 from jaxrl_lm.errors import UserError, summarize
-from jaxrl_lm.models._messages import (
-    SYSTEM_ROLES,
-    Message,
-    Messages,
-    Tools,
-    is_prefill,
-    json_strings,
-    with_calls_as_text,
-    with_reasoning_as_text,
-    with_tool_instructions,
-    without_tool_role,
-)
+from jaxrl_lm.models import _messages
+from jaxrl_lm.models._messages import SYSTEM_ROLES, Message, Messages, Tools, is_prefill, with_calls_as_text
 
 _MARK = uuid.uuid4().hex  # A placeholder for a text while a template is rendered. No user's text can contain it.
 _TOOL_MARK = f"{_MARK}_tool"
@@ -200,9 +190,8 @@ def _required_parts(messages: Messages, first: int, is_prompt: bool) -> Iterator
             yield _RequiredPart(_mark(index, "reasoning_content"), [reasoning], f"the reasoning {reasoning[:40]!r}")
         for number, call in enumerate(calls):
             name, arguments = call["function"]["name"], call["function"]["arguments"]
-            yield _RequiredPart(
-                _mark(index, f"call{number}"), [name, *json_strings(arguments)], f"the call of {name[:40]!r}"
-            )
+            texts = [name, *_messages.json_strings(arguments)]
+            yield _RequiredPart(_mark(index, f"call{number}"), texts, f"the call of {name[:40]!r}")
 
 
 def _occurs(piece: str, text: str) -> bool:
@@ -339,7 +328,7 @@ def _adapt(template: ChatTemplate, messages: Messages) -> tuple[ChatTemplate, Me
                 "the chat template has no place for reasoning_content. Remove that, or write it into the content, "
                 "as in <think>...</think>"
             )
-        messages = [with_reasoning_as_text(message) for message in messages]
+        messages = [_messages.with_reasoning_as_text(message) for message in messages]
     return template, _adapt_system(template, messages)
 
 
@@ -380,8 +369,9 @@ def _adapt_system(template: ChatTemplate, messages: Messages) -> Messages:
 def _adapt_tools(template: ChatTemplate, messages: Messages) -> tuple[ChatTemplate, Messages]:
     """Gives calls ids, or writes tools, calls and results as text, as far as the template needs that."""
     if template.tools and not template.shows_tools():
-        messages = with_tool_instructions(messages, template.tools)
-        return dataclasses.replace(template, tools=None), without_tool_role(list(map(with_calls_as_text, messages)))
+        messages = _messages.with_tool_instructions(messages, template.tools)
+        messages = _messages.without_tool_role(list(map(with_calls_as_text, messages)))
+        return dataclasses.replace(template, tools=None), messages
     exchange = [_QUESTION, _CALL, _RESULT]
     if template.shows(exchange):
         return template, messages
@@ -392,7 +382,7 @@ def _adapt_tools(template: ChatTemplate, messages: Messages) -> tuple[ChatTempla
     shows_results = template.shows([_QUESTION, with_calls_as_text(_CALL), _RESULT])
     if shows_results and (template.tools or not has_calls):
         return template, messages
-    return template, without_tool_role(messages)
+    return template, _messages.without_tool_role(messages)
 
 
 def _with_call_ids(messages: Messages) -> Messages:

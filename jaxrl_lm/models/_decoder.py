@@ -11,19 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_lm.models._layers import (
-    ACTIVATIONS,
-    INIT,
-    LORA_A,
-    LORA_B,
-    Linear,
-    OffsetRMSNorm,
-    Params,
-    Rope,
-    einsum,
-    rotate,
-    soft_cap,
-)
+from jaxrl_lm.models._layers import ACTIVATIONS, INIT, LORA_A, LORA_B, Linear, Params, Rope, einsum, rotate, soft_cap
 
 Axes = tuple[str | None, ...]  # The logical names of an array's axes, which the runtime maps to those of the mesh.
 Constrain = Callable[[jax.Array, Axes], jax.Array]  # Applies a sharding constraint to an activation.
@@ -253,9 +241,20 @@ class _Block(nn.Module):
         return Linear(c.width, c.mlp_bias, self.dtype, name="down")(constrain(h, ("rows", None, "mlp")))
 
 
+class _OffsetRMSNorm(nn.Module):
+    """Gemma's RMSNorm, which multiplies by 1 plus its weight."""
+
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scale = 1 + self.param("scale", nn.initializers.zeros, x.shape[-1:])
+        return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.epsilon) * scale
+
+
 def _norm(config: DecoderConfig, name: str) -> nn.Module:
     if config.norm_offset:
-        return OffsetRMSNorm(config.norm_eps, name=name)
+        return _OffsetRMSNorm(config.norm_eps, name=name)
     return (nn.RMSNorm if config.rms_norm else nn.LayerNorm)(config.norm_eps, use_fast_variance=False, name=name)
 
 

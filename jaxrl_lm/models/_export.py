@@ -113,7 +113,7 @@ def save_adapter(
     assert lora is not None
     pieces: dict[str, dict[int, np.ndarray]] = collections.defaultdict(dict)
     for path, x in flatten_dict(_lora.lora_factors(params)).items():
-        part = _lora.kernel_location(config, path[1]).part
+        part = tensor_location(config, (*path[:-1], "kernel")).part
         for name, factor in zip(_lora.peft_tensor_names(config, path), _to_host(x), strict=True):
             pieces[_lora.multimodal_name(name) if is_multimodal else name][part] = factor.T
     tensors = {name: np.concatenate([x for _, x in sorted(parts.items())]) for name, parts in pieces.items()}

@@ -46,6 +46,7 @@ ADAPTER_VERSION = "1"  # Of the metadata in the adapters that this package write
 PEFT_PREFIX = "base_model.model."  # What PEFT puts before the names of the model's tensors.
 _PEFT_CLASSIFIERS = {"SEQ_CLS": "PeftModelForSequenceClassification", "TOKEN_CLS": "PeftModelForTokenClassification"}
 
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _RETRY_PAUSES = (2, 5, 15, 45, 90, 180)  # Seconds. In all they outlast the five minutes of the hub's rate limit.
 _TRIES_WITHOUT_CONNECTION = 2  # On a machine that is offline, nobody should wait for minutes.
 _PINS: list[dict[str, str]] = []  # Not a context variable, since reward functions load models in other threads.
@@ -116,12 +117,8 @@ def _fetch(name: str | os.PathLike[str], weights: bool) -> Path:
 
 @functools.cache
 def _download(repository: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
-    def request() -> str:
-        return huggingface_hub.snapshot_download(
-            repository, revision=revision, allow_patterns=list(patterns), tqdm_class=_DelayedBar
-        )
-
-    return Path(retry_hub_request(request, repository))
+    options: dict[str, Any] = {"revision": revision, "allow_patterns": list(patterns), "tqdm_class": _DelayedBar}
+    return Path(retry_hub_request(lambda: huggingface_hub.snapshot_download(repository, **options), repository))
 
 
 class _DelayedBar(tqdm):
@@ -201,12 +198,8 @@ def dataset_revision(repository: str, revision: str | None) -> str | None:
 
 
 def _pin(name: str, commit: str) -> None:
-    if _PINS and _is_commit(commit):
+    if _PINS and _COMMIT.fullmatch(commit):
         _PINS[-1].setdefault(name, commit)
-
-
-def _is_commit(revision: str) -> bool:
-    return bool(re.fullmatch(r"[0-9a-f]{40}", revision))
 
 
 def _split_revision(name: str) -> tuple[str, str | None]:
@@ -342,7 +335,7 @@ class BaseModel:
         digest = hashlib.sha256(described.encode()).hexdigest()
         if not _is_on_hub(name):
             return cls(name, digest)
-        return cls(_split_revision(name)[0], digest, folder.name if _is_commit(folder.name) else None)
+        return cls(_split_revision(name)[0], digest, folder.name if _COMMIT.fullmatch(folder.name) else None)
 
     def folder(self) -> Path:
         """Locates the model, and refuses it if it has changed."""

@@ -143,17 +143,6 @@ class Linear(nn.Module):
         return y + self.param("bias", nn.initializers.zeros, (self.features,)) if self.use_bias else y
 
 
-class OffsetRMSNorm(nn.Module):
-    """Gemma's RMSNorm, which multiplies by 1 plus its weight."""
-
-    epsilon: float
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        scale = 1 + self.param("scale", nn.initializers.zeros, x.shape[-1:])
-        return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.epsilon) * scale
-
-
 @dataclasses.dataclass(frozen=True)
 class Rope:
     """Rotary position embeddings."""

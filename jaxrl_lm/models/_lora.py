@@ -22,14 +22,7 @@ from jaxrl_lm.models._families import config_errors, require
 from jaxrl_lm.models._heads import classifier_head_name
 from jaxrl_lm.models._hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX, BaseModel, adapter_metadata, read_json
 from jaxrl_lm.models._layers import LORA_A, LORA_B, LORA_LINK, LoraLink, Params
-from jaxrl_lm.models._weights import (
-    IGNORED_TENSORS,
-    OPTIONAL_PREFIX,
-    TensorLocation,
-    Tensors,
-    tensor_location,
-    without_prefix,
-)
+from jaxrl_lm.models._weights import IGNORED_TENSORS, OPTIONAL_PREFIX, Tensors, tensor_location, without_prefix
 
 # The keys of adapter_config.json. Any other must be switched off, as it might change the adapter's outputs.
 _PEFT_READ = {"peft_type", "base_model_name_or_path", "revision", "r", "lora_alpha", "use_rslora", "target_modules"}
@@ -163,14 +156,11 @@ def _layers_of_targets(modules: Mapping[str, str], given: str | Sequence[str], p
     return tuple(name for name, x in modules.items() if _matches(x, targets))
 
 
-def kernel_location(config: DecoderConfig, layer: str) -> TensorLocation:
-    return tensor_location(config, ("layers", layer, "kernel"))
-
-
 def _hf_modules(config: DecoderConfig, params: Params) -> dict[str, list[str]]:
     """For each linear layer of a block, the full names of its modules in transformers, block by block."""
     layers = sorted(name for name, x in params["layers"].items() if "kernel" in x)
-    return {x: [name.removesuffix(".weight") for name in kernel_location(config, x).names] for x in layers}
+    names = {x: tensor_location(config, ("layers", x, "kernel")).names for x in layers}
+    return {x: [name.removesuffix(".weight") for name in names[x]] for x in layers}
 
 
 def _block_modules(config: DecoderConfig, params: Params) -> dict[str, str]:
@@ -191,7 +181,7 @@ def multimodal_name(module: str) -> str:
 def peft_tensor_names(config: DecoderConfig, path: tuple[str, ...]) -> list[str]:
     """The names of a factor's tensors, block by block. They are `[rank, in]` and `[out, rank]`, for Conv1D too."""
     ending = "lora_A.weight" if path[-1] == LORA_A else "lora_B.weight"
-    return [x.removesuffix("weight") + ending for x in kernel_location(config, path[1]).names]
+    return [x.removesuffix("weight") + ending for x in tensor_location(config, (*path[:-1], "kernel")).names]
 
 
 def peft_targets(config: DecoderConfig, params: Params, lora: Lora, is_multimodal: bool) -> list[str] | str:
@@ -246,7 +236,7 @@ def load_lora_factors(folder: Path, config: DecoderConfig, abstract: Params) -> 
     factors, used = {}, set()
     for path, leaf in flatten_dict(lora_factors(abstract)).items():
         _, rows, columns = leaf.shape
-        kernel = kernel_location(config, path[1])
+        kernel = tensor_location(config, (*path[:-1], "kernel"))
         part, parts = (0, 1) if path[-1] == LORA_A else (kernel.part, kernel.parts)
         names = list(map(without_prefix, peft_tensor_names(config, path)))
         for name in names:
@@ -260,12 +250,8 @@ def load_lora_factors(folder: Path, config: DecoderConfig, abstract: Params) -> 
         raise UserError(
             f"{file} holds {min(unused)}, but only adapters of the blocks' linear layers are supported. {_MERGE_FIRST}"
         )
-    _check_base_is_unchanged(file, read_json(folder / ADAPTER_CONFIG))
+    # This package's adapters record their base's digest. It is not checked if the user has named another base.
+    metadata, peft = adapter_metadata(file), read_json(folder / ADAPTER_CONFIG)
+    if "base_digest" in metadata and metadata.get("base") == peft["base_model_name_or_path"]:
+        BaseModel(metadata["base"], metadata["base_digest"], peft.get("revision")).folder()
     return unflatten_dict(factors)
-
-
-def _check_base_is_unchanged(file: Path, peft: Mapping[str, Any]) -> None:
-    """Checks the digest that this package's adapters record, unless the user has named another base on purpose."""
-    metadata, name = adapter_metadata(file), peft["base_model_name_or_path"]
-    if "base_digest" in metadata and metadata.get("base") == name:
-        BaseModel(name, metadata["base_digest"], peft.get("revision")).folder()

@@ -262,18 +262,15 @@ def with_tool_instructions(messages: Messages, tools: list[dict[str, Any]]) -> M
     return [{"role": "system", "content": text}, *messages]
 
 
-def _call_as_text(call: dict[str, Any]) -> str:
-    """Writes a normalised call in `TOOL_CALL_FORMAT`."""
-    text = json.dumps(call["function"], ensure_ascii=False, default=str)
-    text = text.replace("</tool_call>", r"<\/tool_call>")  # The same in JSON, but it does not end the call.
-    return f"<tool_call>{text}</tool_call>"
-
-
 def with_calls_as_text(message: Message) -> Message:
-    """Writes the calls of a message after its content, one on each line."""
+    """Writes the calls of a message after its content, one on each line, in `TOOL_CALL_FORMAT`."""
     if "tool_calls" not in message:
         return message
-    lines = filter(None, [message["content"], *map(_call_as_text, message["tool_calls"])])
+    lines = [message["content"]] if message["content"] else []
+    for call in message["tool_calls"]:
+        text = json.dumps(call["function"], ensure_ascii=False, default=str)
+        text = text.replace("</tool_call>", r"<\/tool_call>")  # The same in JSON, but it does not end the call.
+        lines.append(f"<tool_call>{text}</tool_call>")
     return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": "\n".join(lines)}
 
 

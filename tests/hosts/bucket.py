@@ -24,7 +24,7 @@ SWITCHES = {
 
 
 def serve():
-    """TensorStore needs an object's generation with its content, which the emulator leaves out."""
+    """Adds what the emulator lacks: the generation that TensorStore needs with an object's content, and moveTo."""
     from gcp_storage_emulator import server
     from gcp_storage_emulator.handlers import objects
 
@@ -34,7 +34,14 @@ def serve():
             found = storage.get_file_obj(request.params["bucket_name"], request.params["object_id"])
             response["x-goog-generation"] = found["generation"]
 
+    def move(request, response, storage):
+        request.params["dest_bucket_name"] = request.params["bucket_name"]
+        objects.copy(request, response, storage)
+        objects.delete(request, response, storage)
+
     objects.download = download
+    route = r"^/storage/v1/b/(?P<bucket_name>[-.\w]+)/o/(?P<object_id>.+)/moveTo/o/(?P<dest_object_id>.+)$"
+    server.HANDLERS = ((route, {"POST": move}), *server.HANDLERS)
     server.create_server(*ADDRESS, in_memory=True, default_bucket="bucket").run()
 
 
