@@ -1,7 +1,4 @@
-"""The `lm` that a rollout program is given: its way to sample, score and read.
-
-Each call checks its arguments, hands a request to the step's `Session` (_session.py) and awaits the result.
-"""
+"""A rollout program's `lm`. To sample, score or read, it hands a request to the step's `Session` and awaits it."""
 
 import asyncio
 import dataclasses

@@ -118,7 +118,7 @@ class Session:
         self._hosts: int = jax.process_count() if is_sharing() else 1
         self._registry = CallableRegistry(program, inputs, self._hosts)
         self.log = RolloutLog()
-        self.models = ModelService(settings, inputs, self._registry)
+        self.models = ModelService(settings, inputs, self._registry)  # Passes `submit` and `tick` on to the engines.
         self.rewards = RewardService(inputs.grader, self) if inputs.grader else None
 
         self._loop = event_loop()
@@ -241,6 +241,7 @@ class Session:
     # Requests, which come from the programs' event loop and from the threads that score.
 
     def sample(self, request: Request, role: str, guide: Any, critic: Any) -> Future[list[Sample]]:
+        """Queues a request, which `_serve` submits to the engine that its topic names."""
         topic = self.models.sampling_topic(role, guide, critic, request.max_new_tokens)
         return self._send("sample", topic, vars(request))
 
@@ -329,15 +330,15 @@ class Session:
                 self._wakeup.clear()
                 self._let_programs_run()
             if self.rewards:
-                self.rewards.flush()
-            reports = gather(report)
+                self.rewards.flush()  # Grades what `lm.score` has queued, in threads that resolve its futures.
+            reports = gather(report)  # One from each host.
             if all(is_done for is_done, _ in reports):
                 return
             messages = [_Message(*x) for _, own in reports for x in own]
             with self._naming_program():
                 self._serve(messages)
                 is_busy = self.models.is_busy
-                for request_id, samples in self.models.tick():
+                for request_id, samples in self.models.tick():  # `Engine.tick` of each busy engine.
                     self._deliver(request_id, samples)
             if messages or is_busy:
                 pause = _FIRST_PAUSE

@@ -107,8 +107,8 @@ def read_together(
 ) -> tuple[dict[str, Readouts], Readouts]:
     """Runs several models over a packed batch. Returns their readouts, and what `joint` makes of their wide outputs.
 
-    `decoders`, `params` and `names` are by model. `joint` gets the wide outputs that `names` lists. Where an action was
-    chosen from a set of tokens, every wide output is `EXCLUDED` outside the set.
+    `decoders`, `params` and `names` are by model. A wide output, such as `logits`, has an entry for each token id.
+    `joint` gets those that `names` lists. Where an action was chosen from a set, they are `EXCLUDED` outside it.
     """
     hidden = {key: _hidden_states(decoders[key], mesh, params[key], batch) for key in names}
     wide = {key: _wide_outputs(decoders[key], mesh, params[key], temperature, len(batch.tokens)) for key in names}
@@ -127,9 +127,9 @@ def read_together(
 
     rows_per_device = -(-len(batch.tokens) // row_shards(mesh))
     chunk = max(cpu.sizes_for(mesh).logit_chunk // rows_per_device, 1)
-    states = {key: jnp.take_along_axis(x, batch.states[:, :, None], 1) for key, x in hidden.items()}
-    logits = batch.tokens.size * max(decoders[key].config.vocab_size for key in names)
-    keep = cpu.keeps_logits(mesh, logits) and not any(decoders[key].remat for key in names)
+    states = {key: jnp.take_along_axis(x, batch.states[:, :, None], 1) for key, x in hidden.items()}  # Before actions.
+    num_logits = batch.tokens.size * max(decoders[key].config.vocab_size for key in names)
+    keep = cpu.keeps_logits(mesh, num_logits) and not any(decoders[key].remat for key in names)
     own, joined = _map_chunks(read, (states, batch.sets, batch.actions), chunk, batch.num_actions.max(), keep)
 
     # So far a row lists its distinct actions from the left. They go back to their tokens, and from there to episodes.

@@ -229,7 +229,7 @@ class Decoding:
 
 
 def _decode(decoding: Decoding, start: Continuations, keys: jax.Array, steps: int) -> Continuations:
-    """Draws up to `steps` tokens for each unfinished sequence."""
+    """Draws up to `steps` tokens for each unfinished sequence. In an engine's tick, B counts slots and N is 1."""
     # Only a critic reads a model's state after the last token. An accelerator might copy the cache for the branch.
     has_critic = any(isinstance(x, int) for x in decoding.guidance.critics)
     mesh = decoding.models[0].weights.mesh

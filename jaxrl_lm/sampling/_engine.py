@@ -177,7 +177,7 @@ class Engine:
         self._queued += request.count
 
     def tick(self) -> list[tuple[Hashable, list[Sample]]]:
-        """Fills free slots and decodes a page of tokens in all. Returns the requests that are then complete."""
+        """Fills free slots and decodes a page of tokens in each slot. Returns the requests that are then complete."""
         if not self.busy:
             return []
         slots = self._slots
@@ -189,7 +189,7 @@ class Engine:
         slots.move_windows()
         order, inputs = self._tick_inputs()
         self._executor.reserve_pages(*slots.touched)
-        done = self._collect(order, *self._executor.decode(inputs))
+        done = self._collect(order, *self._executor.decode(inputs))  # Runs `Decoding.sample`, and caches the new page.
         slots.move_windows()
         return done
 

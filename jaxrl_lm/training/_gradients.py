@@ -82,7 +82,7 @@ class Coupling(enum.IntEnum):
 
 
 class GradientAccumulator:
-    """The exact gradient of `loss(arrays)` over a whole batch, accumulated one microbatch at a time.
+    """The exact gradient of `loss(arrays)` over the groups of one update, accumulated one microbatch at a time.
 
     The loss is always called on whole `[B, G, T]` arrays, in which only the current microbatch carries gradient. If
     the derivative at one microbatch does not depend on the readouts of the others, zeros can stand in for those. If it
@@ -135,7 +135,7 @@ class GradientAccumulator:
     def __call__(
         self, params: RoleParams, packed: Packed, arrays: Arrays, prefetch: Callable[[], None] = lambda: None
     ) -> tuple[RoleParams, Arrays]:
-        """Returns the gradient of each trained role's trainable leaves, and the readouts of the whole batch.
+        """Returns the gradient of each trained role's trainable leaves, and the readouts of all of `packed`.
 
         `prefetch` is work for the host. It is called once the devices have theirs, before anything waits for them.
         """

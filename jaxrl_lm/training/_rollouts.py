@@ -97,10 +97,7 @@ class Rollouts:
         self._defaults = rollouts.SampleDefaults(role, config.group_size, config.temperature, config.max_new_tokens)
 
     def create_train_batch(self, state: "TrainState", key: jax.Array) -> TrainBatch:
-        """Runs the training program on the next rows. `state` stays as it is.
-
-        For GRPO that program is `rollouts.sampled`: it samples `group_size` responses to a prompt, and scores them.
-        """
+        """Runs the program, for GRPO `rollouts.sampled`, on the next rows, and pads its groups. `state` stays as is."""
         examples: list[Example] = []
 
         def next_rows(count: int) -> list[Row]:
@@ -206,7 +203,7 @@ class Rollouts:
         return batches
 
     def pad(self, groups: Sequence[Group], stream: str, shape: Shape) -> StreamBatch:
-        """Pads groups to `shape`, without the other hosts."""
+        """Pads groups to `shape` as they are ordered, without the other hosts. A training step uses `_pad_on_hosts`."""
         groups = self._with_steps(groups, stream)
         return self._batch(groups, BatchLayout.of(groups)._replace(shape=shape))
 

@@ -257,7 +257,11 @@ class Trainer:
 
 
 class Learner:
-    """Turns the batches of one stream into gradients and metrics."""
+    """Turns the batches of one stream into gradients and metrics.
+
+    `method` holds the config's functions. Its `run_stages` calls each `stages.NAME.fn`, and its `loss_terms` calls
+    `loss.fn`, with the arrays that their positional parameters name.
+    """
 
     def __init__(self, setup: Setup, method: Method, cache: ReferenceCache) -> None:
         self.method, self._setup, self._cache = method, setup, cache
@@ -278,7 +282,7 @@ class Learner:
         """Packs a batch, reads the arrays that need no gradient, and runs the stages from their states in `memory`."""
         method, arrays = self.check_arrays(batch.arrays)
         groups, shape = batch.groups, arrays["mask"].shape
-        if self._setup.has_program:
+        if self._setup.has_program:  # A user's `rollout.fn`, not a built-in program.
             groups, arrays = _spread_filler(groups, arrays, self._setup.config.minibatches)
         packed = self._setup.pack(groups, shape)
         computed: set[str] = set()
@@ -288,6 +292,7 @@ class Learner:
             return self.read(params, packed, names, step)
 
         cached = self._cache.names  # Empty unless the data has the responses, as in DPO.
+        # In GRPO this reads `ref_logp`, and `old_logp` if a step has several updates. With one, `logp` stands in.
         arrays = self.place(arrays) | read(method.names_before_update - cached)
         if cached:
             arrays |= self.place(self._cache.read(params, groups, shape, lambda: read(cached)))
