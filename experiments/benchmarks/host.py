@@ -97,6 +97,7 @@ class OtherHosts:
     def __init__(self, count: int) -> None:
         self._count, self._streams, self._sent = count, [], 0
         self.received = self.exchanges = 0
+        self._exchange = hosts.exchange
 
     def exchange(self, message: bytes) -> list[bytes]:
         with METER.part(STAND_INS):
@@ -104,7 +105,7 @@ class OtherHosts:
             self._streams = [(hosts._HEADER.pack(host, len(x)), memoryview(x)) for host, x in enumerate(messages)]
             self._sent, self.exchanges = 0, self.exchanges + 1
             self.received += sum(map(len, messages))
-        return hosts.exchange(message)
+        return self._exchange(message)
 
     @METER.part(STAND_INS)
     def process_allgather(self, words: np.ndarray) -> np.ndarray:

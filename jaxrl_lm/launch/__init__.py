@@ -9,14 +9,10 @@
     _supervisor   starts the job on the workers, follows it, and decides when to restart
     scripts/      what runs on the workers
 
-Names are imported on first use: `_preflight` and `_credentials` also run by `python -m`, which warns of a module that
-its package has imported already, and fetching secrets should not load JAX.
+The names in `__init__.pyi` are imported on first use: `_preflight` and `_credentials` also run by `python -m`, which
+warns of a module that its package has imported already, and fetching secrets should not load JAX.
 """
 
-from etils import epy
+import lazy_loader
 
-with epy.lazy_api_imports(globals()):
-    from jaxrl_lm.launch._actions import RunOptions, create, delete, delete_on_gke, logs, run, run_on_gke, stop
-    from jaxrl_lm.launch._bundle import LIBTPU_INIT_ARGS
-    from jaxrl_lm.launch._gcloud import Target, TpuSpec
-    from jaxrl_lm.launch._job import Job
+__getattr__, __dir__, _ = lazy_loader.attach_stub(__name__, __file__)

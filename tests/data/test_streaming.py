@@ -11,9 +11,8 @@ import pytest
 
 import jaxrl_lm
 from jaxrl_lm import UserError
-from jaxrl_lm.api import inspected_rows
 from jaxrl_lm.config import resolve
-from jaxrl_lm.data import _table, read_table
+from jaxrl_lm.data import _table, inspected_rows, read_table
 from jaxrl_lm.training import set_up
 from tests import tiny
 from tests.data.test_schemas import CASES
