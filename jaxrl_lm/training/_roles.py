@@ -486,6 +486,8 @@ class ArrayFiles:
                 yield
             except safetensors.SafetensorError as error:
                 self._path(name).unlink(missing_ok=True)
+                if self._index is not None:
+                    self._index = {key: file for key, file in self._index.items() if file != name}
                 say(f"{self._path(name)} of the reference cache was damaged ({error}), and has been deleted.")
         except FileNotFoundError:
             pass

@@ -84,22 +84,22 @@ def test_microbatches_split_groups_and_devices_leave_the_gradient_alone(llama, m
 )
 def test_only_a_coupled_loss_pays_for_a_forward_pass_and_remembering_it_changes_no_bit(model, loss, coupling, reads):
     gradient, packed = gradient_of(model, loss), pack(GROUPS, SHAPE, Bucket(1, 7), model.mesh)
-    gradient._read = mock.Mock(wraps=gradient._read)
+    gradient.jitted_forward = mock.Mock(wraps=gradient.jitted_forward)
     first = gradient(params := {"policy": model.params}, packed, ARRAYS)
-    assert (gradient._coupling, gradient._read.call_count) == (coupling, reads)
+    assert (gradient._coupling, gradient.jitted_forward.call_count) == (coupling, reads)
     for gradient._coupling in Coupling:
         np.testing.assert_array_equal(flat(gradient(params, packed, ARRAYS)), flat(first))
 
 
 def test_memory_does_not_grow_with_the_number_of_microbatches(model):
     gradient, alive = gradient_of(model, LOSSES["length_mean"]), []
-    accumulate, shape = gradient._accumulate, (40, 2, 5)
+    accumulate, shape = gradient.jitted_accumulate, (40, 2, 5)
 
     def counting(*arguments):
         alive.append(sum(x.nbytes for x in jax.live_arrays()))
         return accumulate(*arguments)
 
-    gradient._accumulate = counting
+    gradient.jitted_accumulate = counting
     packed = pack(GROUPS * 10, shape, Bucket(1, 8), model.mesh)
     gc.collect()
     gradient({"policy": model.params}, packed, trajectory_arrays(GROUPS * 10, shape) | {"step": 0})
