@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import hashlib
 import itertools
 import os
@@ -26,7 +27,7 @@ from jaxrl_lm.planning import plan_on, resolve_without_data
 from jaxrl_lm.recipes import get_config
 from jaxrl_lm.reports import is_incidental, report
 from jaxrl_lm.runtime import Model
-from jaxrl_lm.training import POLICY, RunFolder, build_streams, read_records, resolve_resumed, stored_run
+from jaxrl_lm.training import POLICY, RunFolder, build_streams, key_spellings, read_records, resolve_resumed, stored_run
 
 Recipe: TypeAlias = str | os.PathLike[str] | ConfigDict | Mapping[str, Any]
 
@@ -67,13 +68,16 @@ def train(recipe: Recipe, workdir: str | os.PathLike[str], overrides: Mapping[st
       A `Run`, with the trained model and the metrics of every step.
     """
     folder = RunFolder(workdir)
-    if record := on_leader(lambda: stored_run(folder)):
-        config = resolve_resumed(record, lambda: _as_config(recipe), overrides or {}, get_config)
-    else:
-        config = resolve(_as_config(recipe), overrides or {}, get_config)
+    config = _run_config(recipe, folder, overrides or {})
     models = training.run_training(config, folder, write_report=lambda: report(folder.path))
     metrics, evaluations = on_leader(lambda: [read_records(folder.metrics), read_records(folder.evaluations)])
     return Run(folder.path, models.pop(POLICY), metrics, evaluations, models)
+
+
+def _run_config(recipe: Recipe, folder: RunFolder, overrides: Mapping[str, Any]) -> ConfigDict:
+    if record := on_leader(lambda: stored_run(folder)):
+        return resolve_resumed(record, lambda: _as_config(recipe), overrides, get_config)
+    return resolve(_as_config(recipe), overrides, get_config)
 
 
 def _as_config(recipe: Recipe) -> ConfigDict | Mapping[str, Any]:
@@ -102,20 +106,21 @@ def sweep(
     """
     if jax.process_count() > 1:
         raise UserError("A sweep runs on one host. On several, give each run to train, and compare them with report.")
-    runs, folder = _sweep_runs(recipes, over or {}, flatten(overrides or {})), as_path(workdir)
+    folder = as_path(workdir)
+    runs = _sweep_runs(recipes, over or {}, flatten(overrides or {}), folder)
     if RunFolder(folder).is_run():
         raise UserError(f"{folder} is the work directory of one run. Give the sweep a folder of its own.")
-    for name, (config, settings) in runs.items():  # A mistake in the last run should not wait for the others.
+    for name, (recipe, settings) in runs.items():  # A mistake in the last run should not wait for the others.
         try:
-            build_streams(resolve(config, settings, get_config))
+            build_streams(_run_config(recipe, RunFolder(folder / name), settings))
         except UserError as error:
             raise UserError(f"{name}: {error}") from error
 
     failures = []
-    for number, (name, (config, settings)) in enumerate(runs.items(), 1):
+    for number, (name, (recipe, settings)) in enumerate(runs.items(), 1):
         say(f"Run {number} of {len(runs)}: {name}")
         try:
-            train(config, folder / name, settings)
+            train(recipe, folder / name, settings)
         except Exception as error:  # Such as a batch size that does not fit in memory.
             failures.append(f"{name}: {error if isinstance(error, UserError) else summarize(error)}")
             say(failures[-1])
@@ -127,8 +132,10 @@ def sweep(
     return page
 
 
-def _sweep_runs(recipes: Any, over: Mapping[str, Any], common: dict[str, Any]) -> dict[str, tuple[Any, dict[str, Any]]]:
-    """Each run's config and overrides by name. Seeds change slowest, so a stopped sweep has tried every setting."""
+def _sweep_runs(
+    recipes: Any, over: Mapping[str, Any], common: dict[str, Any], folder: Path
+) -> dict[str, tuple[Recipe, dict[str, Any]]]:
+    """Each run's recipe and overrides by name. Seeds change slowest, so a stopped sweep has tried every setting."""
     if both := sorted(over.keys() & common.keys()):
         raise UserError(f"{', '.join(both)} is swept and also set for all runs. Remove one of the two.")
     if key := next(filter(is_incidental, over), None):
@@ -139,22 +146,35 @@ def _sweep_runs(recipes: Any, over: Mapping[str, Any], common: dict[str, Any]) -
         listed = [recipes] if isinstance(recipes, str | os.PathLike) else list(recipes)
         recipes = _by_label("The recipes", [(Path(x).stem, x) for x in listed])
     # Each axis of the grid has its values by label. The recipes' axis has the empty key.
-    axes = {"": _by_label("The recipes", [(name, _as_config(x)) for name, x in recipes.items()])}
+    axes = {"": _by_label("The recipes", list(recipes.items()))}
     axes |= {key: _axis(key, over[key]) for key in sorted(over)}
     loop_order = sorted(axes, key=lambda key: key != "seed")
-    name_order = sorted(over, key=lambda key: (key == "seed", key))
+    existing = {x.name for x in folder.iterdir()} if folder.is_dir() else set()
+    # Editing a recipe file does not change the new runs of a sweep under way. A stored run reads it as `train` does.
+    read_once = functools.cache(lambda label: _as_config(axes[""][label]))
+    spellings = {
+        label: [key_spellings(key, functools.partial(_as_config, x), common, get_config) for key in over]
+        for label, x in axes[""].items()
+    }
     runs = {}
     for count, combination in enumerate(itertools.product(*(axes[key] for key in loop_order))):
         if count == _MAX_SWEEP_RUNS:
             raise UserError(f"A sweep may have up to {_MAX_SWEEP_RUNS} runs.")
         labels = dict(zip(loop_order, combination, strict=True))
         values = {key: axes[key][label] for key, label in labels.items()}
-        name = ",".join([_slug(labels[""]), *(f"{_slug(key)}={_slug(labels[key])}" for key in name_order)])
+        spelled = itertools.product(*spellings[labels[""]])
+        names = [_run_name(labels[""], dict(zip(keys, map(labels.get, over), strict=True))) for keys in spelled]
+        name = next((x for x in names if x in existing), names[0])
         if len(name) > _MAX_FOLDER_NAME:
             raise UserError(f"The folder name {name} has more than {_MAX_FOLDER_NAME} characters. Sweep fewer keys.")
-        config = values.pop("")
-        runs[name] = config, common | values
+        recipe = values.pop("")
+        runs[name] = recipe if name in existing else read_once(labels[""]), common | values
     return runs
+
+
+def _run_name(recipe: str, labels: Mapping[str, Any]) -> str:
+    keys = sorted(labels, key=lambda key: (key == "seed", key))
+    return ",".join([_slug(recipe), *(f"{_slug(key)}={_slug(labels[key])}" for key in keys)])
 
 
 def _axis(key: str, given: Any) -> dict[str, Any]:

@@ -37,8 +37,8 @@ from jaxrl_lm.config._keys import (
     template_variables,
 )
 from jaxrl_lm.config._resolve import (
-    ACCEPTS_NUMBERED_STAGES,
     PLACE_KEYS,
+    RECIPE_MIGRATION,
     REQUIRED,
     DefaultRate,
     SameAs,

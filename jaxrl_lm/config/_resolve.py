@@ -34,7 +34,8 @@ GetRecipe: TypeAlias = Callable[[str], Settings]
 REQUIRED = "..."  # In a recipe, a value that the user has to give.
 PLACE_KEYS = ("output", "order")  # Of a stage: which array it gives, and when.
 # Set while a recipe file is read to resume a run whose stages had numbers. `stages.reward_3` then finds `stages.kl`.
-ACCEPTS_NUMBERED_STAGES = contextvars.ContextVar("accepts_numbered_stages", default=False)
+# The value migrates the settings of each built-in recipe that is asked for meanwhile.
+RECIPE_MIGRATION = contextvars.ContextVar[Callable[[dict[str, Any]], dict[str, Any]] | None]("migration", default=None)
 _LORA_FACTOR = 10
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _ALTERNATIVES = (("steps", "epochs"), ("eval.path", "eval.holdout"))  # Of each pair, at most one is set.
@@ -76,7 +77,7 @@ class _Stages(ConfigDict):
         if not numbered_place(key) or key in self:
             return key
         section = stage_in_place_of(f"stages.{key}", flatten(self, "stages."))
-        if section and not ACCEPTS_NUMBERED_STAGES.get():
+        if section and not RECIPE_MIGRATION.get():
             raise UserError(f"Stages have names, not numbers: stages.{key} is now {section}.")
         return section.removeprefix("stages.") if section else key
 

@@ -23,7 +23,16 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxrl_lm.config import REQUIRED, DefaultRate, SameAs, flatten, function_name, load_function, make_config
+from jaxrl_lm.config import (
+    RECIPE_MIGRATION,
+    REQUIRED,
+    DefaultRate,
+    SameAs,
+    flatten,
+    function_name,
+    load_function,
+    make_config,
+)
 from jaxrl_lm.errors import UserError, describe_failure, did_you_mean
 
 _FOLDER = importlib.resources.files(__package__)
@@ -91,7 +100,8 @@ def get_config(recipe: str | os.PathLike[str]) -> ConfigDict:
     """
     recipe, names = os.fspath(recipe), recipe_names()
     if recipe in names:
-        return make_config(copy.deepcopy(_settings(recipe)))
+        migrate = RECIPE_MIGRATION.get() or dict
+        return make_config(migrate(copy.deepcopy(_settings(recipe))))
     if not recipe.endswith(".py"):
         raise UserError(
             f"There is no recipe {recipe!r}.{did_you_mean(recipe, names)} "

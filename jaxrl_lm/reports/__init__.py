@@ -29,7 +29,7 @@ from jaxrl_lm.data import digest
 from jaxrl_lm.errors import UserError, did_you_mean
 from jaxrl_lm.estimators import confidence_interval
 from jaxrl_lm.files import as_path, write_atomically
-from jaxrl_lm.training import RunFolder, read_records
+from jaxrl_lm.training import RunFolder, read_records, with_present_names
 
 _Records = Sequence[Mapping[str, Any]]
 
@@ -222,9 +222,9 @@ def _mean_and_interval(values: np.ndarray) -> tuple[float, float, float]:
 
 def _group_by_experiment(folders: Sequence[RunFolder]) -> list[_Experiment]:
     by_settings: dict[str, dict[int, RunFolder]] = {}
-    for folder in folders:
-        record = folder.record()
-        by_seed = by_settings.setdefault(json.dumps(_settings(record), sort_keys=True), {})
+    records = [folder.record() for folder in folders]
+    for folder, record, named in zip(folders, records, with_present_names([*map(_settings, records)]), strict=True):
+        by_seed = by_settings.setdefault(json.dumps(named, sort_keys=True), {})
         if (seed := record["config"]["seed"]) in by_seed:
             raise UserError(
                 f"{by_seed[seed].path} and {folder.path} have the same settings and the same seed, so they are not two "
@@ -261,6 +261,8 @@ def _experiment_name(folders: Sequence[RunFolder], taken: Sequence[str]) -> str:
     """What the folders' names have in common without their seeds, numbered if that is taken."""
     names = [_SEED_IN_NAME.sub("", x.path.name) or x.path.parent.name for x in folders]
     name = os.path.commonprefix(names).rstrip(",_-=") or names[0]  # noqa: RUF071 (these are no paths)
+    if re.search(r",\w+\.[\w.]*$", name):  # The folders of a sweep spell one key in two ways.
+        name = names[-1]
     return next(x for x in (name, *(f"{name} ({i + 2})" for i in range(len(taken)))) if x not in taken)
 
 

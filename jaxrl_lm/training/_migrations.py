@@ -7,8 +7,9 @@ In formats 1 and 2, a stage's name gave its place, as in `reward_3`, and a sum o
 run keeps its stages' names, as its checkpoints and logs hold them. It resumes with the old keys or the new ones.
 """
 
+import contextlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -82,7 +83,7 @@ def migrate(record: dict[str, Any]) -> dict[str, Any]:
         return record
     settings = {_new_key(key): x for key, x in flatten(record["config"]).items()}
     if version == 1:
-        settings = _NEW_KEYS | {"data.chat": False} | _old_hyperparameters(settings) | settings
+        settings = _NEW_KEYS | {"data.chat": False, "data.stream": False} | _old_hyperparameters(settings) | settings
     if settings.get("reward.model") is None:
         settings["reward.output"] = None  # It was filled in even without a model.
     digests = {name: {_new_key(key): x for key, x in record.get(name, {}).items()} for name in ("code", "files")}
@@ -107,8 +108,7 @@ def resolve_resumed(
     stored, first_version = flatten(record["config"]), record.get("first_format_version")
     if first_version not in range(1, _LAST_WITH_NUMBERED_STAGES + 1):
         return config.resolve(load_recipe(), overrides, get_recipe)
-    token = config.ACCEPTS_NUMBERED_STAGES.set(True)
-    try:
+    with _reading_old_recipes(stored):
         recipe, overrides = _with_present_sections(load_recipe(), overrides)
         named = [section for section, stage in _split_stages(recipe)[0].items() if "output" in stage]
         if any(stored.get(f"{section}.fn") for section in named):
@@ -121,10 +121,63 @@ def resolve_resumed(
         settings = config.apply_overrides(
             recipe, overrides, lambda name: _with_present_sections(get_recipe(name), {})[0]
         )
-    finally:
-        config.ACCEPTS_NUMBERED_STAGES.reset(token)
+    for key in settings.keys() - overrides.keys():
+        stream, within = config.split_stream(key)
+        if within == "loss.heads" and not (stored.get(key) or stored.get(f"{config.stream_prefix(stream)}loss.fn")):
+            del settings[key]  # `loss.fn=None` used to clear it.
     settings = _with_places(_with_numbered_stages(settings, stored))
     return config.checked_config(_inherited_by_metrics(stored, settings) | settings)
+
+
+@contextlib.contextmanager
+def _reading_old_recipes(stored: Mapping[str, Any]) -> Iterator[None]:
+    """Lets recipe files use stages' numbers. A built-in stage takes its number if a `stored` one has its name."""
+    own = tuple(f"stages.{name.rpartition('.')[2]}." for name, x in _split_stages(stored)[0].items() if x.get("fn"))
+
+    def free_names(recipe: dict[str, Any]) -> dict[str, Any]:
+        clashing = {key: x for key, x in recipe.items() if key.startswith(own)}
+        return {key: x for key, x in recipe.items() if key not in clashing} | _with_numbered_stages(clashing, {})
+
+    token = config.RECIPE_MIGRATION.set(free_names)
+    try:
+        yield
+    finally:
+        config.RECIPE_MIGRATION.reset(token)
+
+
+def key_spellings(
+    key: str, load_recipe: Callable[[], Settings], overrides: Mapping[str, Any], get_recipe: Callable[[str], Settings]
+) -> list[str]:
+    """A swept key, and then any spelling that it had in formats 1 and 2, after which a sweep named its folders."""
+    if not (found := _STAGE_KEY.fullmatch(key)):
+        return list(dict.fromkeys([key, key.replace("loss.plus.", "loss.terms.")]))
+    with _reading_old_recipes({}):
+        settings = config.apply_overrides(load_recipe(), overrides, get_recipe)
+    place = {name: x for name in PLACE_KEYS if (x := settings.get(f"{found['section']}.{name}")) is not None}
+    numbered = _split_stages(_with_numbered_stages(flatten({found["section"]: place}), {}))[0]
+    setting = re.sub(r"^(output|order)_$", r"\1", found["setting"])
+    return list(dict.fromkeys([key, *(f"{section}.{setting}" for section in numbered)]))
+
+
+def with_present_names(runs: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+    """The flat settings of compared runs. A numbered stage gets the name that another run has for the same stage."""
+
+    def identities(run: Mapping[str, Any], numbered: bool) -> Iterator[tuple[str, tuple[Any, ...]]]:
+        for section, stage in _split_stages(run)[0].items():
+            stages, _, name = section.rpartition(".")
+            if bool(config.numbered_place(name)) == numbered:
+                yield section, (stages, *map(stage.get, ("fn", *PLACE_KEYS)))
+
+    names = {identity: section for run in runs for section, identity in identities(run, numbered=False)}
+    for run in map(dict, runs):
+        for section, stage in _split_stages(run)[0].items():  # Only some records have the places that say nothing.
+            if "fn" not in stage or (stage.get("output") == section.rpartition(".")[2] and "order" not in stage):
+                run = {key: x for key, x in run.items() if key not in (f"{section}.output", f"{section}.order")}
+        for section, identity in identities(run, numbered=True):
+            if (name := names.get(identity)) and f"{name}.fn" not in run:
+                old = re.compile(rf"(?<!\S){re.escape(section)}(?=\.)")  # Also in `code of stages.reward_3.fn`.
+                run = {old.sub(name, key): x for key, x in run.items()}
+        yield run
 
 
 def _old_hyperparameters(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A run of any recipe keeps the settings of format 1. settings-v1.json has them as that release resolved them."""
 
+import csv
 import json
 from pathlib import Path
 
@@ -7,8 +8,8 @@ import pytest
 from flax.traverse_util import unflatten_dict
 
 import jaxrl_lm
-from jaxrl_lm.config import REQUIRED, flatten, function_name, may_change
-from jaxrl_lm.training import build_method, resolve_resumed
+from jaxrl_lm.config import REQUIRED, flatten, function_name, may_change, resolve
+from jaxrl_lm.training import RunFolder, build_method, resolve_resumed
 from jaxrl_lm.training._migrations import migrate
 
 STORED = json.loads(Path(__file__).with_name("settings-v1.json").read_text(encoding="utf-8"))
@@ -70,3 +71,88 @@ def test_a_replay_buffer_that_had_no_bound_gets_one_only_if_asked():
 def test_a_function_keeps_its_meaning_in_another_recipe():
     new = resumed("dpo", {"loss.fn": "jaxrl_lm.losses:alpha_dpo", "loss.alpha": 0.1})[1]
     assert (new["loss.alpha"], new["loss.convention"]) == (0.1, "trl")
+
+
+GIVEN = {"model.path": "model", "data.path": "rows.jsonl"}
+PPO = STORED["defaults"] | STORED["recipes"]["ppo"] | GIVEN
+
+
+def store(path, settings, version=2):
+    """Writes the record and the log of a run that has finished a step, and reads the record back."""
+    path.mkdir()
+    record = {"format_version": version, "config": unflatten_dict(settings, sep="."), "data": {}, "weights": {}}
+    record["code"] = {key: "digest" for key, x in settings.items() if key.endswith(".fn") and x}
+    (path / "config.json").write_text(json.dumps(record))
+    (path / "metrics.jsonl").write_text('{"step": 1, "loss": 1.0}\n')
+    return RunFolder(path).record()
+
+
+@pytest.mark.parametrize(("stored", "expected"), [({}, False), ({"stream": None}, None), ({"stream": True}, True)])
+def test_a_run_from_before_streaming_goes_on_unstreamed(stored, expected):
+    assert migrate({"format_version": 1, "config": {"data": stored}})["config"]["data"]["stream"] is expected
+
+
+@pytest.mark.parametrize("heads", [None, "critic"])  # `loss.fn=None` cleared it only if it came before the terms.
+@pytest.mark.parametrize("section", ["terms", "plus"])
+def test_a_run_without_a_main_loss_keeps_its_heads(heads, section, tmp_path):
+    stored = PPO | {"loss.fn": None, "loss.heads": heads, "loss.terms.own.fn": "jaxrl_lm.losses:ppo"}
+    record = store(tmp_path / "run", stored)
+    given = GIVEN | {"loss.fn": None, f"loss.{section}.own.fn": "jaxrl_lm.losses:ppo"}
+    assert resolve_resumed(record, lambda: jaxrl_lm.get_config("ppo"), given, None).loss.get("heads") == heads
+    assert (
+        resolve_resumed(record, lambda: jaxrl_lm.get_config("ppo"), given | {"loss.heads": "a"}, None).loss.heads == "a"
+    )
+
+
+def test_a_recipe_may_assign_to_a_name_that_the_built_in_one_has_since_taken(tmp_path):
+    def recipe(beta=0.05, move=False):
+        config = jaxrl_lm.get_config("ppo")
+        if move:
+            config.stages.reward_3 = config.stages.kl
+        config.stages.kl = {"fn": "jaxrl_lm.rewards:z_score"}
+        config.stages.reward_3.beta = beta
+        return config
+
+    record = store(tmp_path / "run", PPO | {"stages.kl.fn": "jaxrl_lm.rewards:z_score"})
+    moved = recipe(move=True)  # As the changelog advises for a script.
+    for load in (recipe, lambda: moved):
+        stages = resolve_resumed(record, load, GIVEN, None).stages.to_dict()
+        assert stages["kl"] == record["config"]["stages"]["kl"]
+        assert stages["reward_3"] == {
+            "fn": "jaxrl_lm.rewards:kl_penalty",
+            "output": "reward",
+            "order": 30,
+            "beta": 0.05,
+        }
+    assert resolve_resumed(record, lambda: recipe(0.3), GIVEN, None).stages.reward_3.beta == 0.3  # An edit shows.
+    assert "reward_3" not in jaxrl_lm.get_config("ppo").stages
+
+
+@pytest.mark.parametrize(("kl", "terms"), [("reward_3", "terms"), ("kl", "plus")])
+def test_a_sweep_goes_on_in_its_old_folders(kl, terms, tmp_path, monkeypatch):
+    recipe = tmp_path / "mine.py"
+    recipe.write_text(
+        "import jaxrl_lm\ndef get_config():\n    config = jaxrl_lm.get_config('ppo')\n"
+        f"    config.stages.{kl}.beta = 1\n    return config\n"
+    )
+    old = "mine,loss.terms.own.weight=2,stages.reward_3.beta=0.1,seed=0"
+    store(tmp_path / old, PPO | {"loss.fn": None, "loss.terms.own.fn": "jaxrl_lm.losses:ppo"})
+    trained = []
+    monkeypatch.setattr("jaxrl_lm.api._train.train", lambda recipe, folder, settings: trained.append(folder.name))
+    monkeypatch.setattr("jaxrl_lm.api._train.report", lambda runs, page: page)
+    over = {"seed": [0, 1] if kl == "kl" else [0], f"stages.{kl}.beta": [0.1], f"loss.{terms}.own.weight": [2]}
+    jaxrl_lm.sweep(recipe, tmp_path, over, GIVEN | {f"loss.{terms}.own.fn": "jaxrl_lm.losses:ppo", "loss.fn": None})
+    assert trained == [old, "mine,loss.plus.own.weight=2,stages.kl.beta=0.1,seed=1"][: len(over["seed"])]
+
+
+def test_an_old_and_a_new_run_of_one_setting_are_two_seeds(tmp_path):
+    new = flatten(resolve(jaxrl_lm.get_config("ppo"), GIVEN | {"stages.unread.fn": "a.py:b"}))
+    old = {key: x for key, x in new.items() if not (key.startswith("stages.") and key.endswith((".output", ".order")))}
+    old = {key.replace(".kl.", ".reward_3.").replace(".whiten.", ".advantage_1."): x for key, x in old.items()}
+    store(tmp_path / "a,stages.reward_3.beta=0.05,seed=0", old)
+    store(tmp_path / "a,stages.kl.beta=0.05,seed=1", new | {"seed": 1}, version=3)
+    store(tmp_path / "b", old | {"stages.reward_3.beta": 0.5})
+    page = jaxrl_lm.report(tmp_path).read_text()
+    rows = list(csv.reader((tmp_path / "comparison-table.csv").read_text().splitlines()))
+    assert [(row[0], row[rows[0].index("runs")]) for row in rows[1:]] == [("a,stages.kl.beta=0.05", "2"), ("b", "1")]
+    assert ">stages.kl.beta<" in page and ">stages.reward_3" not in page
