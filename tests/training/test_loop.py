@@ -60,7 +60,7 @@ def test_dpo_learns_and_logs_the_true_numbers(settings_for, llama, tmp_path, one
     assert [(x.step, x.value) for x in events] == [(x["step"], x["loss"]) for x in run.metrics]
     record = json.loads((run.workdir / "config.json").read_text())
     assert record["config"]["loss"] == {"fn": "jaxrl_lm.losses:dpo", "beta": 0.3, "length_normalize": False}
-    assert (record["format_version"], record["versions"]["jax"]) == (2, jax.__version__)
+    assert (record["format_version"], record["versions"]["jax"]) == (3, jax.__version__)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
