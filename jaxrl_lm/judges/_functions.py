@@ -31,7 +31,7 @@ Pending = Callable[[], list[Any]]  # Waits for a call that has been started, and
 Dispatch = Callable[[Any, dict[str, Any]], Any]  # Runs a `RewardFunction.call` in the thread where it belongs.
 
 
-class Row(Protocol):
+class JudgedRow(Protocol):
     prompt: Any
     columns: dict[str, Any]
 
@@ -103,14 +103,14 @@ class RewardFunction:
         return UserError(f"The reward function {self.name} {what}")
 
     def score(
-        self, rows: Sequence[Row], completions: Sequence[Any], ids: Sequence[Sequence[int]], **others: list[Any]
+        self, rows: Sequence[JudgedRow], completions: Sequence[Any], ids: Sequence[Sequence[int]], **others: list[Any]
     ) -> np.ndarray:
         """Scores one completion of each row. `others` are further keywords, such as `cut_off`."""
         return self(self.arguments(rows, completions, ids) | others)
 
     def arguments(
         self,
-        rows: Sequence[Row],
+        rows: Sequence[JudgedRow],
         completions: Sequence[Any],
         ids: Sequence[Sequence[int]],
         groups: Sequence[int] | None = None,

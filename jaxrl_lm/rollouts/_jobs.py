@@ -1,4 +1,4 @@
-"""How a rollout program is called: its signature, its random keys, and the `Job` that runs it within limits.
+"""How a rollout program is called: its signature, its random keys, and the `RolloutJob` that runs it within limits.
 
 A call of `lm` gets its key from its position in the tree of asyncio tasks, never from the order of arrival. So samples
 do not depend on how long tools take, or on which host runs the program.
@@ -225,7 +225,7 @@ class _ProgramError(UserError):
     """A failure whose message names the program and the row."""
 
 
-class Job:
+class RolloutJob:
     """One run of a program on the event loop, for one row or for all rows of a step.
 
     It binds the program's arguments, enforces `rollout.max_calls` and `rollout.timeout`, and names the program and the

@@ -12,7 +12,7 @@ import numpy as np
 from jaxrl_lm.errors import UserError, did_you_mean
 from jaxrl_lm.models import Tokenizer
 from jaxrl_lm.rollouts._episode import Episode, Group
-from jaxrl_lm.rollouts._jobs import Job, Program, as_groups, current_scope, derive_key, key_scope
+from jaxrl_lm.rollouts._jobs import Program, RolloutJob, as_groups, current_scope, derive_key, key_scope
 from jaxrl_lm.rollouts._padding import as_trajectories
 from jaxrl_lm.rollouts._row import Context, RoleTokenizer, Row
 from jaxrl_lm.runtime import READOUTS, Trajectory, encode_trajectory, longest_path
@@ -53,7 +53,7 @@ class SampleDefaults:
 class LM:
     """The models of a run, as a rollout program sees them. Calls of all programs share one engine."""
 
-    def __init__(self, job: Job, row: Row | None, defaults: SampleDefaults) -> None:
+    def __init__(self, job: RolloutJob, row: Row | None, defaults: SampleDefaults) -> None:
         self._job, self._session, self._row, self._defaults = job, job.session, row, defaults
 
     @property

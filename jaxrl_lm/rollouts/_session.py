@@ -1,6 +1,6 @@
 """Runs the rollout programs of one step. `run_programs` is the entry point, and three threads share the work.
 
-- The event loop runs the programs, one `Job` for each row. A call of `lm` queues a request here and awaits its future.
+- The event loop runs the programs, one `RolloutJob` for each row. A call of `lm` queues a request here and awaits it.
 - The driver does all work on the devices. In each tick it all-gathers the hosts' new requests, submits them to the
   `sampling.Engine` of their role, decodes a few tokens, and resolves the futures of the requests that are done. It also
   hands the groups that await `lm.score` to the `judges.Grader`.
@@ -27,7 +27,7 @@ from jaxrl_lm.errors import UserError
 from jaxrl_lm.hosts import gather, handed_over, is_sharing, own_share
 from jaxrl_lm.judges import Grader, RewardFunction, TrainerProgress
 from jaxrl_lm.rollouts._episode import Group
-from jaxrl_lm.rollouts._jobs import Job, Key, Program, as_groups, as_key, current_scope, make_task, row_keys
+from jaxrl_lm.rollouts._jobs import Key, Program, RolloutJob, as_groups, as_key, current_scope, make_task, row_keys
 from jaxrl_lm.rollouts._lm import LM, SampleDefaults, as_tuple
 from jaxrl_lm.rollouts._row import Row
 from jaxrl_lm.rollouts._services import CallableRegistry, ModelService, RewardService, RolloutLog
@@ -122,8 +122,8 @@ class Session:
         self.rewards = RewardService(inputs.grader, self) if inputs.grader else None
 
         self._loop = event_loop()
-        self._jobs: list[Job] = []
-        self._tasks: dict[asyncio.Task[Any], Job] = {}
+        self._jobs: list[RolloutJob] = []
+        self._tasks: dict[asyncio.Task[Any], RolloutJob] = {}
         self._outbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
         self._reward_calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._futures: dict[tuple[int, int], Future[Any]] = {}  # By request id.
@@ -170,7 +170,7 @@ class Session:
     def _launch(
         self, program: Program, rows: Any, key: Key, order: int, defaults: SampleDefaults, check: Callable[[Any], Any]
     ) -> Future[Any]:
-        job = Job(self, program, rows, key, order)
+        job = RolloutJob(self, program, rows, key, order)
         self._jobs.append(job)
         return self._on_loop(job.run(LM(job, job.row, defaults), check))
 
@@ -258,7 +258,7 @@ class Session:
         if host == self._host or not self._registry.is_known(program):
             return self._launch(program, row, key, order, defaults, as_groups)
         # `make_task` counts a local job among its caller's tasks. Later keys must not depend on where this one runs.
-        current_scope().take(f"task {Job.run.__name__}")
+        current_scope().take(f"task {RolloutJob.run.__name__}")
         name_of = self._registry.name_of
         payload = name_of(program), to_bytes(row), key, order, _convert_callables(vars(defaults), name_of)
         return self._send("job", host, payload)
@@ -275,7 +275,7 @@ class Session:
         self._reward_calls.put((functools.partial(function.call, keywords), future))
         return future.result()
 
-    def track(self, job: Job) -> None:
+    def track(self, job: RolloutJob) -> None:
         """Registers the running task, so that it is cancelled when the session ends."""
         if (task := asyncio.current_task()) and task not in self._tasks:
             self._tasks[task] = job

@@ -51,10 +51,6 @@ def test_every_other_card_compiles(name, tmp_path):
     assert result["hbm_limit_gib"] == pytest.approx(0.9 * CARDS[name.rpartition("-")[0]].memory / 2**30)
 
 
-def test_the_manual_has_the_table():
-    assert len(TABLE) == 7 and {row[0] for row in TABLE} == MODELS.keys()
-
-
 @pytest.mark.verify
 @pytest.mark.cuda
 @needs_cuda

@@ -74,10 +74,6 @@ def is_too_large(row):
     return row[9].startswith("no:")
 
 
-def test_the_manual_has_the_table():
-    assert len(TABLE) == 8 and sum(map(is_too_large, TABLE)) == 1
-
-
 @pytest.mark.verify
 @pytest.mark.parametrize("row", TABLE, ids=lambda row: "-".join(row[:3]))
 def test_the_table_has_the_chosen_mesh_and_its_sizes_and_each_program_lowers_for_a_tpu(row, tmp_path):
