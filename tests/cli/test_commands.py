@@ -88,7 +88,7 @@ def test_inspect(command):
         ("data.path=absent.jsonl", "absent.jsonl does not exist"),
         ("data.path=bad.jsonl", "bad.jsonl, line 2: 'rejected' is missing"),
         ("data.columns.weight=w", "pairs.jsonl: there is no column 'w' to read as weight"),
-        ("data.columns=prompt", "Did you mean data.columns.prompt"),
+        ("data.columns=prompt", "Did you mean data.columns.NAME"),
         ("bach_size=2", "Did you mean batch_size"),
         ("model.path=mamba", "model type 'mamba' is not supported"),
         ("mesh.tensor=2", "does not fit the 1 cpu device"),
