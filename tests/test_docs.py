@@ -52,6 +52,7 @@ def test_the_examples_run(gpt2, tmp_path, is_whole):
     text = TEXT if is_whole else PAGES[0].read_text(encoding="utf-8")
     for language, name, code in re.findall(r"^```(\w+) ?(\S*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         code = code.replace(DISTILGPT2, str(gpt2))
+        code = re.sub(r"(?<=--config.steps=)\d\d\b", "2", code)  # A random model earns no reward to learn from.
         if name:
             (tmp_path / name).write_text(code)
         elif language != "text" and not code.startswith("make "):
