@@ -38,6 +38,12 @@ def distance(actual, expected):
     return np.linalg.norm(flat(actual) - flat(expected)) / np.linalg.norm(flat(expected))
 
 
+def rounded_products(lowered):
+    """The products of float32 arrays whose operands a GPU would round to TensorFloat-32, and a TPU to bfloat16."""
+    products = [line for line in lowered.as_text().splitlines() if "stablehlo.dot_general" in line]
+    return [x for x in products if "f32>) ->" in x and "HIGHEST" not in x]
+
+
 def single_device():
     return jaxrl_lm.make_mesh(devices=jax.devices()[:1])
 

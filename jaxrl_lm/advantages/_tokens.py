@@ -127,12 +127,15 @@ def _alignments(
         return jax.nn.one_hot(ids, logits.shape[-1]) - jax.nn.softmax(logits)
 
     def gradient(states: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
-        return errors(states, ids).T @ (weights[:, None] * states)
+        return jnp.matmul(errors(states, ids).T, weights[:, None] * states, precision="highest")
+
+    def along(total: jax.Array, states: jax.Array, ids: jax.Array) -> jax.Array:
+        return (errors(states, ids) * jnp.matmul(states, total.T, precision="highest")).sum(-1)
 
     chunks = in_chunks(hidden), in_chunks(action), in_chunks(weight)
     zeros = jnp.zeros_like(jax.eval_shape(gradient, *(x[0] for x in chunks)))
     total, _ = jax.lax.scan(lambda total, chunk: (total + gradient(*chunk), None), zeros, chunks)
-    products = jax.lax.map(lambda x: (errors(x[0], x[1]) * (x[0] @ total.T)).sum(-1), chunks)
+    products = jax.lax.map(lambda chunk: along(total, *chunk), chunks[:2])
     return products.ravel()[: action.size].reshape(action.shape)
 
 

@@ -45,7 +45,7 @@ def tpo(
     step_credit = _step_sums(mdp.implicit_reward(logp, ref_logp, mask, beta=beta), turn, mask)
     states = _step_sums(stop_gradient(hidden), turn, mask)
     directions = states / optax.safe_norm(states, 1e-12, axis=-1, keepdims=True)
-    cosines = jnp.einsum("binw,bjnw->bijn", directions, directions)
+    cosines = jnp.einsum("binw,bjnw->bijn", directions, directions, precision="highest")
     margins = ((1 + cosines) * mdp.pairwise_gaps(step_credit)).sum(-1)
     return lambda_loss(margins, step_credit.sum(-1), reward, mask)
 

@@ -208,7 +208,7 @@ def goal_reward(hidden: jax.Array, mask: jax.Array, key: jax.Array, *, samples: 
         return drawn * jax.lax.rsqrt((drawn**2).sum(-1, keepdims=True) + 1e-12)
 
     def similarity(first: jax.Array, second: jax.Array) -> jax.Array:
-        return jax.nn.sigmoid(jnp.einsum("bid,bjd->bij", first, second)).mean((1, 2))
+        return jax.nn.sigmoid(jnp.einsum("bid,bjd->bij", first, second, precision="highest")).mean((1, 2))
 
     one, other, chosen, rejected = jnp.unstack(jax.random.uniform(key, (len(mask), 4, samples)), axis=1)
     near = similarity(states(0, jnp.minimum(one, other)), states(0, jnp.maximum(one, other)))

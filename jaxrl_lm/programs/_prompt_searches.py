@@ -378,10 +378,9 @@ async def apohf(
 
 
 def _network(layers: Any, x: jax.Array) -> jax.Array:
-    for weights, bias in layers[:-1]:
-        x = jax.nn.relu(x @ weights + bias)
-    value: jax.Array = (x @ layers[-1][0] + layers[-1][1])[..., 0]
-    return value
+    for i, (weights, bias) in enumerate(layers):
+        x = jnp.matmul(jax.nn.relu(x) if i else x, weights, precision="highest") + bias
+    return x[..., 0]
 
 
 @jax.jit

@@ -84,7 +84,7 @@ def rep_exp(
     means = jax.vmap(mdp.masked_mean, (-1, None), -1)(ref_hidden, counted)
     features = jax.vmap(mdp.centered, (-1, None), -1)(means, mask)
     if size:
-        features @= _sparse_projection(key, features.shape[-1], size)
+        features = jnp.matmul(features, _sparse_projection(key, features.shape[-1], size), precision="highest")
     # In float32, an inverse would lose the small ridge beside the squares of large states.
     left, singular, _ = jnp.linalg.svd(features, full_matrices=False)
     bonus = (left**2 * (singular**2 / (singular**2 + ridge))[:, None]).sum(-1)

@@ -19,6 +19,7 @@ from jaxrl_lm.recipes import recipe_names
 from jaxrl_lm.runtime import WIDE_OUTPUTS
 from jaxrl_lm.training import array_names, bind_program, build_streams
 from jaxrl_lm.training._checks import check_signatures, check_with_zeros, made_by_trainer
+from tests.helpers import rounded_products
 from tests.recipes.tasks import Task, all_tasks
 
 B, T, VOCAB, TERMS, WIDTH = 3, 4, 5, 2, 6
@@ -144,7 +145,9 @@ def check_gradient(method, source, readouts):
         gradient = jax.grad(lambda x: method.loss_terms(with_vocabulary(staged | x))["loss"])(readouts)
         return method.measure(staged), gradient
 
-    measured, gradient = jax.device_get(step(source, readouts))
+    lowered = step.lower(source, readouts)
+    assert rounded_products(lowered) == []
+    measured, gradient = jax.device_get(lowered.compile()(source, readouts))
     assert [key for key, x in measured.items() if not np.isfinite(x)] == []
     assert method.trained
     for role, own in method.trained_readouts.items():
