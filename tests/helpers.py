@@ -68,8 +68,10 @@ def pack_groups(trainer, groups):
 
 
 def without_timing(metrics):
-    """`model_flops` goes too, as it depends on what the reference cache holds."""
-    timing = ("step_seconds", "tokens_per_second", "model_flops")
+    """Counts of work that depend on a cache go too: `model_flops`, and `sampled_tokens` if there are `ref_rewards`."""
+    timing = {"step_seconds", "tokens_per_second", "model_flops"}
+    if any("missing_ref_rewards" in record for record in metrics):
+        timing.add("sampled_tokens")
     return [{key: x for key, x in record.items() if key not in timing} for record in metrics]
 
 

@@ -202,8 +202,5 @@ def test_a_recipe_improves_its_true_objective_and_resumes_exactly(models, tmp_pa
 
     shutil.rmtree(tmp_path / f"checkpoints/{settings['steps']}")
     resumed = jaxrl_lm.train(recipe, tmp_path, settings)
-    again, first = without_timing(resumed.metrics), without_timing(run.metrics)
-    if "missing_ref_rewards" in first[0]:  # A resumed run draws the reference's samples again, and counts them.
-        assert all(x.pop("sampled_tokens") >= y.pop("sampled_tokens") for x, y in zip(again, first, strict=True))
-    assert again == first
+    assert without_timing(resumed.metrics) == without_timing(run.metrics)
     np.testing.assert_array_equal(flat(resumed.model.params), flat(run.model.params))
