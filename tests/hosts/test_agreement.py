@@ -84,7 +84,8 @@ def test_training_gives_the_samples_and_weights_of_one_process(root, name, monke
     ]
 
     if name in ("dpo", "tbrm", "grpo", "multi_turn", "lora"):  # From the checkpoint of step 2, on another mesh.
-        moved = shutil.copytree(two, root / "moved" / name, ignore=shutil.ignore_patterns("3", "model", "adapter"))
+        of_last_step = shutil.ignore_patterns("3", "model", "adapter", "roles")
+        moved = shutil.copytree(two, root / "moved" / name, ignore=of_last_step)
         monkeypatch.setattr(jax, "devices", lambda *_: devices[:2])
         monkeypatch.setitem(scenarios.SHARE, "folder", moved)
         mesh = {"mesh.data": 1, "mesh.tensor": 2}
