@@ -74,5 +74,6 @@ def test_each_run_of_the_table_fits_with_default_settings(row, tmp_path):
     print("|", " | ".join([*row[:4], *sizes, *(f"{x:.1f}" for x in peaks)]), "|")
     assert result["fits"] and result["attention"] == "triton" and sizes == listed[:4]
     [tick] = (x for x in result["programs"] if x["name"] == f"sample {name}")
-    assert tick["collectives"].get("all-gather", {"gib": 0})["gib"] < engine["weights_gib"] / 4  # It sends no weights.
+    gathers = tick["collectives"].get("all-gather")
+    assert not gathers or gathers["gib"] < engine["weights_gib"] / 4  # It sends no weights.
     assert peaks == pytest.approx(list(map(float, listed[4:])), rel=0.05)
