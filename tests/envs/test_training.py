@@ -197,7 +197,6 @@ def test_tools_come_from_the_config_and_are_part_of_the_run(settings, tmp_path):
 APART = ("segment_po", "sentiment", "toolrl")
 ONLINE = [name for name in recipe_names() if get_config(name).source != "data" and name not in APART]
 ONLINE = [name for name in ONLINE if get_config(name).rollout.fn is None]  # A program makes its own episodes.
-ONLINE = [name for name in ONLINE if not get_config(name).rollout.fn]  # A program makes its own episodes.
 
 
 ROLES = dict.fromkeys(("inverse_q_star", "on_policy_distillation"), ("teacher",))
@@ -210,6 +209,7 @@ def test_every_online_recipe_draws_from_an_environment(settings, critic, recipe)
     """The plan traces the recipe's stages and losses on this source's shapes."""
     own = flatten(get_config(recipe))
     given = {key: str(critic) for key, x in own.items() if x is REQUIRED and key.endswith(".path")}
+    given |= {key: 0.1 for key, x in own.items() if x is REQUIRED and key.startswith("loss.")}
     given |= {f"roles.{role}.path": str(critic) for role in ROLES.get(recipe, ())}
     if recipe in ("gdpo", "constrained_rlhf", "maxmin"):
         given |= {f"reward.terms.{name}.fn": lambda completions: [1.0] * len(completions) for name in "ab"}
