@@ -68,11 +68,17 @@ def pack_groups(trainer, groups):
 
 
 def without_timing(metrics):
-    """Counts of work that depend on a cache go too: `model_flops`, and `sampled_tokens` if there are `ref_rewards`."""
-    timing = {"step_seconds", "tokens_per_second", "model_flops"}
-    if any("missing_ref_rewards" in record for record in metrics):
-        timing.add("sampled_tokens")
+    """`model_flops` goes too, as it depends on what the reference cache holds."""
+    timing = ("step_seconds", "tokens_per_second", "model_flops")
     return [{key: x for key, x in record.items() if key not in timing} for record in metrics]
+
+
+def assert_resumed_with_the_same_metrics(resumed, unbroken):
+    """A resumed run draws the samples behind `ref_rewards` again, so only then may it count more tokens."""
+    again, first = without_timing(resumed), without_timing(unbroken)
+    if "missing_ref_rewards" in first[0]:
+        assert all(x.pop("sampled_tokens") >= y.pop("sampled_tokens") for x, y in zip(again, first, strict=True))
+    assert again == first
 
 
 def stage(name, fn, output, order=None, **hyperparameters):

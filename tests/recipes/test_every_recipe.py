@@ -14,7 +14,7 @@ import jaxrl_lm
 from jaxrl_lm import answers, search
 from jaxrl_lm.config import REQUIRED, flatten
 from jaxrl_lm.recipes import recipe_names
-from tests.helpers import flat, without_timing
+from tests.helpers import assert_resumed_with_the_same_metrics, flat
 from tests.recipes.tasks import Task, all_tasks
 from tests.recipes.test_recipes import PROMPTS, needs, pairs, rows, share, share_of_b, without_reports  # noqa: F401
 
@@ -202,5 +202,5 @@ def test_a_recipe_improves_its_true_objective_and_resumes_exactly(models, tmp_pa
 
     shutil.rmtree(tmp_path / f"checkpoints/{settings['steps']}")
     resumed = jaxrl_lm.train(recipe, tmp_path, settings)
-    assert without_timing(resumed.metrics) == without_timing(run.metrics)
+    assert_resumed_with_the_same_metrics(resumed.metrics, run.metrics)
     np.testing.assert_array_equal(flat(resumed.model.params), flat(run.model.params))

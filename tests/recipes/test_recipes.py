@@ -9,7 +9,7 @@ import pytest
 import jaxrl_lm
 from jaxrl_lm.api import _train
 from tests import tiny
-from tests.helpers import flat, tiered, without_timing
+from tests.helpers import assert_resumed_with_the_same_metrics, flat, tiered
 
 PROMPTS = ["x", "y"]
 TEACHERS = ("aligndistil", "inverse_q_star", "distillation", "on_policy_distillation")
@@ -84,7 +84,7 @@ def test_a_resumed_run_keeps_every_role(settings_for, critic, tmp_path, recipe, 
     unbroken = jaxrl_lm.train(recipe, tmp_path / "run", settings)
     shutil.rmtree(tmp_path / "run/checkpoints/4")
     resumed = jaxrl_lm.train(recipe, tmp_path / "run", settings)
-    assert without_timing(resumed.metrics) == without_timing(unbroken.metrics)
+    assert_resumed_with_the_same_metrics(resumed.metrics, unbroken.metrics)
     assert all(x["updates"] and x.get("grad_norm", x.get("critic_grad_norm")) > 0 for x in resumed.metrics)
     assert resumed.metrics[-1].get("kl", 1) != 0
     for role, model in (unbroken.roles | {"policy": unbroken.model}).items():

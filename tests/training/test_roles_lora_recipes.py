@@ -12,7 +12,7 @@ from jaxrl_lm.models import locate_model, read_classifier_head
 from jaxrl_lm.models._heads import as_value_head
 from jaxrl_lm.recipes import recipe_names
 from tests import tiny
-from tests.helpers import flat, trainer_for, vowels, without_timing
+from tests.helpers import assert_resumed_with_the_same_metrics, flat, trainer_for, vowels
 from tests.recipes.test_every_recipe import settings_of
 from tests.recipes.test_recipes import TEACHERS, without_reports  # noqa: F401
 
@@ -58,7 +58,7 @@ def test_a_recipe_with_adapters(llama, critic, tmp_path, recipe, one_device):
 
     shutil.rmtree(tmp_path / "checkpoints/4")
     resumed = jaxrl_lm.train(recipe, tmp_path, settings)
-    assert without_timing(resumed.metrics) == without_timing(run.metrics)
+    assert_resumed_with_the_same_metrics(resumed.metrics, run.metrics)
     for role, model in ({"policy": resumed.model} | resumed.roles).items():
         np.testing.assert_array_equal(flat(model.params), flat(trained[role].params))
 
