@@ -177,4 +177,5 @@ def _why_skipped(record: _Record) -> tuple[str, str]:
         return "selection.keep kept no group", "Use prompts that the model solves sometimes, or larger groups."
     if record.get("dropped_rows"):
         return "the rows that were drawn were dropped", "Raise max_length, or set data.stream=false."
-    return "no group had enough rewards", "Make the reward function return numbers rather than None."
+    hint = "Make the reward function return numbers rather than None, or see that the judge gives its verdicts."
+    return "no group had enough rewards", hint
