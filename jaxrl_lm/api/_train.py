@@ -23,7 +23,7 @@ from jaxrl_lm.config import COUNT, KEYS, flatten, resolve
 from jaxrl_lm.errors import UserError, say, summarize
 from jaxrl_lm.files import as_path, check_bucket, is_remote
 from jaxrl_lm.hosts import on_leader, on_leader_with
-from jaxrl_lm.models import BaseModel, find_lora, matches_base, save_adapter, save_merged
+from jaxrl_lm.models import BaseModel, default_export_dtype, find_lora, matches_base, save_adapter, save_merged
 from jaxrl_lm.planning import plan_on, resolve_without_data
 from jaxrl_lm.recipes import config_of_run, get_config, naming_lines, recipe_label
 from jaxrl_lm.reports import is_incidental, report
@@ -245,7 +245,7 @@ def export(
     step: training.StepChoice = None,
     role: str = POLICY,
     adapter: bool = False,
-    dtype: str = "float32",
+    dtype: str | None = None,
 ) -> Path:
     """Writes a checkpoint or a loaded model as a Hugging Face folder, with any LoRA adapter merged in.
 
@@ -256,20 +256,23 @@ def export(
       role: which of its trained roles.
       adapter: write only the LoRA adapter and the heads, in PEFT's format.
       dtype: of the weights: `float32`, `bfloat16`, `float16`, or `auto` for the one that the model's config names.
+        By default it is the run's `export_dtype`. Failing that it is `bfloat16` for a model that came in bfloat16,
+        computes in it and has no adapter, and otherwise `float32`.
 
     Returns:
       The folder's absolute path.
     """
     check_arguments(KEYS["export_dtype"].kind, dtype=dtype)
-    if adapter and dtype != "float32":
+    if adapter and dtype not in (None, "float32"):
         raise UserError("An adapter is always float32. Leave out dtype, or export the merged model.")
     target = as_path(out) if is_remote(out) else as_path(out).resolve()
     on_leader(lambda: _check_is_new(target))
     if not isinstance(source, Model):
         folder = RunFolder(source)
-        add_stored_families(folder, folder.record(), may_import=False)
-        model = restore_role(folder, step, role)
-        base = model.base
+        record = folder.record()
+        add_stored_families(folder, record, may_import=False)
+        model = restore_role(folder, step, role, compute_dtype=record["config"]["compute_dtype"])
+        base, dtype = model.base, dtype or record["config"]["export_dtype"]
     elif step is None and role == POLICY:
         model, base = source, _unchanged_base(source)
     else:
@@ -277,6 +280,7 @@ def export(
     if adapter:
         on_leader_with(model.params, lambda params: _write_adapter(target, model.with_params(params), base))
     else:
+        dtype = dtype or on_leader(lambda: default_export_dtype(model.folder, model.params, model.decoder.dtype.name))
         save_merged(target, model.folder, model.decoder.config, model.params, base, model.head_info, dtype)
     return target
 

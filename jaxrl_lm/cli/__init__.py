@@ -239,7 +239,7 @@ def _build_parser() -> argparse.ArgumentParser:
     add("--role", help="which trained role, such as critic (default: policy)")
     add("--family", metavar="FILE.py:NAME", help="in place of the run's model.family")
     add("--adapter", action="store_true", help="write a LoRA run's PEFT adapter in place of the merged model")
-    add("--dtype", help="float32 (default), bfloat16, float16, or auto for the model's own")
+    add("--dtype", help="float32, bfloat16, float16, or auto for the model's own; by default as the run exports")
 
     add = command("report", _commands.report)
     add("workdirs", metavar="DIR", nargs="+", help="the work directory of a run, or a folder of them")

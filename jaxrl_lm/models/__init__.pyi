@@ -29,6 +29,7 @@ from ._experts import Experts as Experts
 from ._experts import routing_of as routing_of
 from ._experts import routing_shape as routing_shape
 from ._export import EXPORT_DTYPES as EXPORT_DTYPES
+from ._export import default_export_dtype as default_export_dtype
 from ._export import matches_base as matches_base
 from ._export import save_adapter as save_adapter
 from ._export import save_merged as save_merged

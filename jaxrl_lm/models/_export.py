@@ -67,6 +67,17 @@ class _LazyTensor(NamedTuple):
     build: Callable[[list[np.ndarray]], np.ndarray]  # Makes the tensor from those pieces.
 
 
+def default_export_dtype(source: Path, params: Params, compute_dtype: str) -> str:
+    """The dtype in which an export stays the model that was trained and measured. `source` has its starting config.
+
+    Weights that start as bfloat16 numbers must move by half a step of that type before a run in bfloat16 sees any
+    change. In float32 the unseen changes would act. Other weights start anywhere between two steps, so their rounded
+    change is right on average. An adapter is trained apart from its base, and rounding their sum would lose part of it.
+    """
+    is_rounded = compute_dtype == _configured_dtype(source) == "bfloat16" and _lora.find_lora(params) is None
+    return "bfloat16" if is_rounded else "float32"
+
+
 def save_merged(
     target: Path,
     source: Path,

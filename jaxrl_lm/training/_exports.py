@@ -85,9 +85,10 @@ def _save_best_models(folder: RunFolder, setup: Setup, last: Mapping[str, Model]
         say("The starting model did better than any checkpoint.")
 
 
-def _save_model(folder: RunFolder, out: RunFolder, role: str, model: Model, dtype: str) -> None:
+def _save_model(folder: RunFolder, out: RunFolder, role: str, model: Model, dtype: str | None) -> None:
     source = agree(lambda: models.locate_model(folder.base_of(role), weights=False))
     config = model.decoder.config
+    dtype = dtype or on_leader(lambda: models.default_export_dtype(source, model.params, model.decoder.dtype.name))
 
     def write_adapter(params: Params) -> None:
         assert model.base

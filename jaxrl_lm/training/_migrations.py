@@ -7,6 +7,7 @@ In formats 1 and 2, a stage's name gave its place, as in `reward_3`, and a sum o
 run keeps its stages' names, as its checkpoints and logs hold them. It resumes with the old keys or the new ones.
 
 Some recipes have gained their papers' settings within format 3. A run of any format that began without one stays so.
+A run without an `export_dtype` is older than that key, and exports in float32.
 """
 
 import base64
@@ -106,6 +107,7 @@ def migrate(record: dict[str, Any]) -> dict[str, Any]:
     """The record of a run, with the keys of the present format. Its `format_version` stays the stored one."""
     version = record["format_version"]
     record = record | {part: {} for part in _NEW_PARTS if part not in record}
+    record["config"] = {"export_dtype": "float32"} | record["config"]
     if _is_e3(record) and _ANNEAL_STEPS in flatten(record["config"]):
         record["config"] = unflatten_dict(_with_anneal(record["config"]), sep=".")
     if version > _LAST_WITH_NUMBERED_STAGES:
@@ -147,7 +149,8 @@ def resolve_resumed(
 ) -> ConfigDict:
     """Resolves the config of a command that resumes the run of a migrated `record`, as it resolved at the start."""
     resolved = _resolve_as_it_was(record, load_recipe, overrides, get_recipe)
-    return config.updated(resolved, {"compute_dtype": resolved.compute_dtype or record["config"].get("compute_dtype")})
+    dtypes = {key: resolved[key] or record["config"].get(key) for key in ("compute_dtype", "export_dtype")}
+    return config.updated(resolved, dtypes)
 
 
 def _resolve_as_it_was(

@@ -98,6 +98,67 @@ def test_an_export_has_the_dtype_that_is_asked_for(tmp_path, config, asked, dtyp
         np.testing.assert_array_equal(exported[name], x.astype(dtype), strict=True)
 
 
+def write_bfloat16_model(folder):
+    tiny.write_model(folder, "llama", dtype="bfloat16")
+    tiny.write_weights(folder, {name: x.astype("bfloat16") for name, x in tiny.read_weights(folder).items()})
+    return folder
+
+
+def dtypes_in(folder):
+    return {x.dtype.name for x in tiny.read_weights(folder).values()}
+
+
+@pytest.mark.parametrize(
+    ("stored", "options", "dtype"),
+    [
+        ("bfloat16", {"compute_dtype": "bfloat16"}, "bfloat16"),
+        ("bfloat16", {"compute_dtype": "bfloat16", "lora_rank": 2}, "float32"),
+        ("bfloat16", {"compute_dtype": "float32"}, "float32"),
+        ("float16", {"compute_dtype": "bfloat16"}, "float32"),
+        ("float32", {"compute_dtype": "bfloat16"}, "float32"),
+    ],
+)
+def test_by_default_only_a_model_that_came_and_computes_in_bfloat16_is_rounded(tmp_path, stored, options, dtype):
+    source = tiny.write_model(tmp_path / "model", "llama", dtype=stored)
+    out = jaxrl_lm.export(jaxrl_lm.load_model(source, mesh=single_device(), **options), tmp_path / "out")
+    assert dtypes_in(out) == {dtype} == {json.loads((out / "config.json").read_text())["dtype"]}
+
+
+@pytest.mark.slow
+def test_an_export_lacks_the_changes_that_a_run_in_bfloat16_never_saw(tmp_path, settings_for, one_device):
+    """Adam's first step is its rate, 1e-5. From 2^-6 up, bfloat16 numbers are at least 6e-5 apart."""
+    base, workdir = write_bfloat16_model(tmp_path / "base"), tmp_path / "run"
+    settings = settings_for(model__path=str(base), compute_dtype=None, steps=1, optimizer__learning_rate=1e-5)
+    run = jaxrl_lm.train("sft", workdir, settings | {"optimizer.schedule": "constant"})
+    name = "model.layers.0.mlp.up_proj.weight"
+    start = tiny.read_weights(base)[name]
+    is_large = np.abs(start.astype(np.float32)) >= 2**-6
+    for folder in (
+        workdir / "model",
+        jaxrl_lm.export(workdir, tmp_path / "a"),
+        jaxrl_lm.export(run.model, tmp_path / "b"),
+    ):
+        np.testing.assert_array_equal(tiny.read_weights(folder)[name][is_large], start[is_large], strict=True)
+
+    unrounded = tiny.read_weights(jaxrl_lm.export(workdir, tmp_path / "c", dtype="float32"))[name]
+    assert np.median(np.abs(unrounded - start.astype(np.float32))) == pytest.approx(1e-5, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", [{}, {"export_dtype": "float32"}], ids=["before the key", "with its old default"])
+def test_a_run_that_began_with_float32_exports_keeps_them(tmp_path, settings_for, one_device, stored):
+    base, workdir = write_bfloat16_model(tmp_path / "base"), tmp_path / "run"
+    settings = settings_for(model__path=str(base), compute_dtype=None, steps=1)
+    jaxrl_lm.train("sft", workdir, settings)
+    record = json.loads((workdir / "config.json").read_text())
+    assert record["config"].pop("export_dtype") is None
+    record["config"] |= stored
+    (workdir / "config.json").write_text(json.dumps(record))
+    assert dtypes_in(jaxrl_lm.export(workdir, tmp_path / "out")) == {"float32"}
+    jaxrl_lm.train("sft", workdir, settings | {"steps": 2})
+    assert dtypes_in(workdir / "model") == {"float32"}
+
+
 def test_an_export_that_cannot_be_right_is_refused_and_leaves_no_model(llama, tmp_path):
     model, out = jaxrl_lm.load_model(llama, mesh=single_device()), tmp_path / "out"
     with pytest.raises(UserError, match="dtype must be"):
