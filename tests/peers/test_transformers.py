@@ -51,9 +51,18 @@ def test_real_models_before_and_after_training(name, rows, tmp_path):
     run = jaxrl_lm.train("dpo", tmp_path, settings | {"eval.samples": 0})
     assert run.metrics[0]["loss"] == pytest.approx(np.log(2), abs=1e-5), "in bfloat16 too"
     after = jaxrl_lm.score(data, jaxrl_lm.load_model(name).with_params(run.model.params))
-    gaps = largest_gap(before, name), largest_gap(after, tmp_path / "model")
+    unrounded = jaxrl_lm.export(tmp_path, tmp_path / "unrounded", dtype="float32")
+    gaps = largest_gap(before, name), largest_gap(after, unrounded)
     print(f"{name}: largest gaps before and after training: {gaps}")
     assert max(gaps) < 1e-3
+    if name == SMOLLM2:  # It comes in bfloat16, so its default export is rounded, which keeps it the run's policy.
+        assert largest_gap(jaxrl_lm.score(data, tmp_path / "model"), tmp_path / "model") < 1e-3
+        own = jaxrl_lm.score(data, run.model)
+        by_default, in_float32 = largest_gap(own, tmp_path / "model"), largest_gap(own, unrounded)
+        print(f"From the run's own policy: {by_default} by default, {in_float32} in float32")
+        assert by_default < in_float32 / 2
+    else:
+        assert largest_gap(after, tmp_path / "model") < 1e-3
     assert sum(after[0]["logp"]) - sum(after[1]["logp"]) > sum(before[0]["logp"]) - sum(before[1]["logp"]) + 1
 
     tokenizer, row = transformers.AutoTokenizer.from_pretrained(tmp_path / "model"), rows[0]
